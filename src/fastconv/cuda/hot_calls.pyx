@@ -50,17 +50,50 @@ cdef class Context:
 
 
 @cython.no_gc
+cdef class Shelves:
+    """Idle blocks by size. The GIL guards them, and nothing here calls the driver."""
+
+    cdef readonly dict by_size
+    cdef readonly Py_ssize_t count, nbytes
+
+    def __cinit__(self):
+        self.by_size = {}
+
+    cpdef put(self, address, nbytes):
+        cdef list fresh = []  # made first, since that can run other finalisers
+        (<list>self.by_size.setdefault(nbytes, fresh)).append(address)
+        self.count += 1
+        self.nbytes += nbytes
+
+    def take(self, nbytes):
+        """An `Allocation` of this size, or None."""
+        cdef list shelf = self.by_size.get(nbytes)
+        if not shelf:
+            return None
+        self.count -= 1
+        self.nbytes -= nbytes
+        return Allocation.__new__(Allocation, shelf.pop(), nbytes, self)
+
+    def take_all(self):
+        """Every block's address and size."""
+        cdef dict fresh = {}
+        taken, self.by_size, self.count, self.nbytes = self.by_size, fresh, 0, 0
+        return [(address, nbytes) for nbytes, shelf in taken.items() for address in shelf]
+
+
+@cython.no_gc
 cdef class Allocation:
-    """Memory from the pool. Dropping it appends its address and size to `returns`."""
+    """Memory from the pool. Dropping it puts it on the shelves of its `home`."""
 
     cdef readonly object address, nbytes
-    cdef public object returns
+    cdef public Shelves home
 
-    def __cinit__(self, address, nbytes, returns):
-        self.address, self.nbytes, self.returns = address, nbytes, returns
+    def __cinit__(self, address, nbytes, Shelves home not None):
+        self.address, self.nbytes, self.home = address, nbytes, home
 
     def __dealloc__(self):
-        self.returns.append((self.address, self.nbytes))
+        if self.home is not None:
+            self.home.put(self.address, self.nbytes)
 
 
 def locate(tuple buffers):

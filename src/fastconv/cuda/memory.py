@@ -1,7 +1,7 @@
 """A stream-ordered memory pool, and the lifetime of whatever queued work still needs.
 
-A finaliser can run anywhere, even during a graph capture, so finalisers only append to a queue.
-The pool deals with its queues at the next allocation or synchronisation.
+A finaliser can run anywhere, even during a graph capture, so finalisers never call the driver.
+What they retire waits for the next allocation or synchronisation.
 """
 
 from collections import deque
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastconv.cuda.driver import Device, check
-from fastconv.cuda.hot_calls import Allocation
+from fastconv.cuda.hot_calls import Allocation, Shelves
 
 MAX_SHELVES = 512
 
@@ -38,10 +38,8 @@ class Pool:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._limit = device.total_bytes // 8
-        self._shelves: dict[int, list[int]] = {}
-        self._shelved_bytes = 0
-        self._returned: deque[tuple[int, int]] = deque()
-        self._returned_by_others: deque[tuple[int, int]] = deque()
+        self._idle = Shelves()
+        self._lent = Shelves()  # freed, but a borrower's work on them may still be queued
         self._retired: deque[Callable[[], object]] = deque()
         self._waiting: deque[tuple[Any, list[Callable[[], object]]]] = deque()
         cu = device.cu
@@ -55,19 +53,13 @@ class Pool:
             check(cu.cuMemPoolSetAttribute(self._handle, threshold, cu.cuuint64_t(self._limit)))
 
     def allocate(self, nbytes: int) -> Allocation:
-        with self.device:
-            if self._retired or self._waiting:
-                self._release_finished()
-            if self._returned:
-                self._shelve(self._returned)
-            if shelf := self._shelves.get(nbytes):
-                self._shelved_bytes -= nbytes
-                return Allocation(shelf.pop(), nbytes, self._returned)
-            return Allocation(self._take_new(nbytes), nbytes, self._returned)
+        if self._retired or self._waiting:
+            self._release_finished()
+        return self._idle.take(nbytes) or self._take_new(nbytes)
 
     def lend(self, memory: Allocation) -> None:
         """Note that another library may queue work on this memory, on any stream."""
-        memory.returns = self._returned_by_others
+        memory.home = self._lent
 
     def retire(self, release: Callable[[], object]) -> None:
         """Call `release`, and drop it, once the work queued so far is done."""
@@ -75,8 +67,7 @@ class Pool:
 
     def synchronize(self) -> None:
         with self.device:
-            self._shelve(self._returned)
-            if self._shelved_bytes > self._limit:
+            if self._idle.nbytes > self._limit:
                 self._clear_shelves()
             retired = [self._retired.popleft() for _ in range(len(self._retired))]
             self.device.wait()
@@ -85,17 +76,9 @@ class Pool:
             if self._waiting:
                 self._release_finished()
 
-    def _shelve(self, blocks: deque[tuple[int, int]]) -> None:
-        while blocks:
-            address, nbytes = blocks.popleft()
-            self._shelves.setdefault(nbytes, []).append(address)
-            self._shelved_bytes += nbytes
-
     def _clear_shelves(self) -> None:
-        shelves, self._shelves, self._shelved_bytes = self._shelves, {}, 0
-        for shelf in shelves.values():
-            for address in shelf:
-                check(self.device.cu.cuMemFreeAsync(address, self.device.stream))
+        for address, _ in self._idle.take_all():
+            check(self.device.cu.cuMemFreeAsync(address, self.device.stream))
 
     def _release_finished(self) -> None:
         cu = self.device.cu
@@ -108,24 +91,21 @@ class Pool:
                 for release in retired:
                     release()
 
-    def _take_new(self, nbytes: int) -> int:
+    def _take_new(self, nbytes: int) -> Allocation:
         cu, stream = self.device.cu, self.device.stream
         with self.device:
             # Only the whole context's work being done shows that a borrower's is, so wait rarely.
-            lent = self._returned_by_others
-            if len(lent) >= 32 or sum(size for _, size in lent.copy()) > self._limit // 8:
+            if self._lent.count >= 32 or self._lent.nbytes > self._limit // 8:
                 self._take_back()
-            if self._shelved_bytes > self._limit or len(self._shelves) > MAX_SHELVES:
+            if self._idle.nbytes > self._limit or len(self._idle.by_size) > MAX_SHELVES:
                 self._clear_shelves()
-            if shelf := self._shelves.get(nbytes):
-                self._shelved_bytes -= nbytes
-                return shelf.pop()
+            if block := self._idle.take(nbytes):
+                return block
             if nbytes <= self.device.total_bytes:
                 for last_try in (False, True):
                     try:
-                        return int(
-                            check(cu.cuMemAllocFromPoolAsync(nbytes or 1, self._handle, stream))
-                        )
+                        new = check(cu.cuMemAllocFromPoolAsync(nbytes or 1, self._handle, stream))
+                        return Allocation(int(new), nbytes, self._idle)
                     except MemoryError:
                         if not last_try:
                             self._give_up_idle_memory()
@@ -136,15 +116,14 @@ class Pool:
         )
 
     def _take_back(self) -> None:
-        lent = self._returned_by_others
-        blocks = deque(lent.popleft() for _ in range(len(lent)))
+        blocks = self._lent.take_all()
         check(self.device.cu.cuCtxSynchronize())
-        self._shelve(blocks)
+        for block in blocks:
+            self._idle.put(*block)
 
     def _give_up_idle_memory(self) -> None:
         self.synchronize()
         self._take_back()
-        self._shelve(self._returned)
         self._clear_shelves()
         self.device.wait()
         check(self.device.cu.cuMemPoolTrimTo(self._handle, 0))
