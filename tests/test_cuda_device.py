@@ -125,7 +125,8 @@ def test_split_products_keep_float32_accuracy_and_infinities():
 @needs_card
 @pytest.mark.parametrize("precision", ["float32", "tf32"])
 @pytest.mark.parametrize(
-    ("channels", "filters", "groups"), [(16, 16, 1), (48, 8, 1), (64, 144, 1), (96, 64, 2)]
+    ("channels", "filters", "groups"),
+    [(16, 16, 1), (48, 8, 1), (64, 144, 1), (96, 64, 2), (96, 96, 12)],
 )
 def test_random_windows_are_exact_on_integers(channels, filters, groups, precision):
     """Hopper's copy engine finds the pixels and the padding by itself, so only a card can tell."""
@@ -145,6 +146,15 @@ def test_random_windows_are_exact_on_integers(channels, filters, groups, precisi
         with fc.options(precision=precision):
             assert_same(on.conv2d(x, w, **options), y)
             assert_same(on.conv2d_backward(grad, x, w, **options), gradients)
+
+
+@needs_card
+def test_the_widest_tile_is_exact_on_integers():
+    x, w = channels_last(integers(24, 64, 30, 31)), integers(176, 64, 3, 3, seed=1)
+    with fc.options(precision="tf32"), fc.profile() as profile:
+        y = On("cuda").conv2d(x, w, padding=1)
+    assert "192x192" in str(profile)
+    assert_same(y, fc.conv2d(x, w, padding=1, algorithm="direct"))
 
 
 @needs_card

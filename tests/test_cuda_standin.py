@@ -7,7 +7,7 @@ import oracle
 import oracle_cases
 import pytest
 import scipy.signal
-from targets import On, assert_close, assert_same, in_order, normal, ones
+from targets import On, assert_close, assert_same, in_order, integers, normal, ones
 
 import fastconv as fc
 from fastconv import nn
@@ -35,6 +35,7 @@ def hopper():
         (90, "tf32", True, (3, 16, 9, 14), (24, 16, 3, 3), {"padding": 2, "dilation": (1, 2)}),
         (90, "float32", True, (2, 128, 5, 9), (96, 64, 1, 3), {"groups": 2, "padding": (0, 1)}),
         (90, "tf32", True, (5, 16, 11, 8), (80, 16, 1, 1), {"stride": 2}),
+        (90, "tf32", True, (2, 64, 7, 9), (64, 8, 3, 3), {"stride": (2, 1), "groups": 8}),
         (80, "float32", False, (2, 5, 9, 8), (7, 5, 2, 3), {"stride": (3, 2), "dilation": 2}),
         (75, "float32", True, (3, 24, 7, 7), (40, 12, 1, 1), {"groups": 2}),
         (90, "float32", True, (2, 40, 9, 11), (40, 1, 3, 3), {"stride": 2, "groups": 40}),
@@ -58,6 +59,18 @@ def test_splitting_keeps_low_bits_and_infinities(hopper):
     identity = np.eye(8, dtype=np.float32)
     with np.errstate(invalid="ignore"):
         assert_same(On(hopper).matmul(x, identity), (x[:, :, None] * identity).sum(1))
+
+
+@pytest.mark.parametrize(("group", "options"), [(1, {"dilation": 2}), (4, {"stride": 2})])
+def test_small_groups_keep_an_infinity_to_its_own_taps(hopper, group, options):
+    options = {"groups": 8 // group, **options}
+    x, w = in_order(integers(2, 8, 7, 9), True), ones(8, group, 3, 3)
+    x[0, 1, -1, -1], x[1, 6, -1, 2] = np.inf, np.nan
+    grad = 1 + np.abs(integers(*oracle.conv2d(x, w, **options).shape, seed=1))
+    expected = fc.conv2d_backward(grad, x, w, algorithm="direct", **options)[1]
+    assert 0 < np.isinf(expected).sum() < np.isfinite(expected).sum()
+    dw = On(hopper).conv2d_backward(grad, x, w, needs=["weight"], **options)[1]
+    np.testing.assert_array_equal(dw, expected)
 
 
 def test_a_replayed_training_step_follows_the_cpu(hopper):

@@ -135,7 +135,8 @@ struct Packing {
 KERNEL(256) pack(const float* b, char* packed, PARAMETERS Packing p) {
     const int blocks = (p.packed_columns + 31) / 32, stage = blockIdx.x / blocks;
     const int column = blockIdx.x % blocks * 32 + threadIdx.x / 64 * 8 + threadIdx.x % 8;
-    const int chunk = threadIdx.x / 8 % 8, first = stage * 8 * STEPS;
+    constexpr int OWN_STEPS = SIDE_BY_SIDE ? 1 : STEPS;
+    const int chunk = threadIdx.x / 8 % 8, first = stage * 8 * OWN_STEPS;
     const Index& k = p.k[blockIdx.y];
     int group = column;
     const int n = p.group_columns.peel(group);
@@ -145,7 +146,7 @@ KERNEL(256) pack(const float* b, char* packed, PARAMETERS Packing p) {
     Pack<4> high, correction;
     EACH(v, 4) {
         const int offset = (4 * chunk + v) * k.other_strides[0] + n * p.b_column;
-        const float value = load<1>(b + offset, n < p.columns && chunk < 2 * STEPS)[0];
+        const float value = load<1>(b + offset, n < p.columns && chunk < 2 * OWN_STEPS)[0];
         high[v] = high_part(value);
         correction[v] = b_correction(value, high[v]);
     }

@@ -143,27 +143,48 @@ DEVICE void convolve(const float* x, const float* w, const float* bias, const fl
     }
 }
 
+// One of a thread's sums, without the outputs past the edge.
+DEVICE float plain_sum(const float* x, const float* grad, int tap, const Depthwise& p) {
+    float sum = 0;
+    EACH_TILE(number) {
+        const Tile tile(p, number);
+        ROLLED for (int i = 0; i < ROW_TILE; i++) ROLLED for (int j = 0; j < COL_TILE; j++) {
+            const int row = p.rows.in(tile.row, i * ROW_STRIDE + tap / COL_TAPS);
+            const int col = p.cols.in(tile.col, j * COL_STRIDE + tap % COL_TAPS);
+            const int pixel = (tile.image * p.rows.in_size + row) * p.cols.in_size + col;
+            const bool inside = within(row, p.rows.in_size) && within(col, p.cols.in_size);
+            if (tile.has(i, j))
+                sum += grad[tile.offset(i, j)] * load<1>(x + pixel * p.in_channels, inside)[0];
+        }
+        if (sum != sum) break;
+    }
+    return sum;
+}
+
 // A thread sums V of the (filter, channel) planes of the gradient, and each row of blocks leaves
 // its own partial sums in `parts`.
 DEVICE void correlate(const float* x, const float* grad, float* parts, const Depthwise& p) {
     const int first = blockIdx.x * blockDim.x * V, plane = first + threadIdx.x * V;
     const int planes = p.out_channels * INS, out = plane / INS;
-    float sums[TAPS][V] = {};
+    float sums[TAPS][V] = {}, total = 0;
+    x += out / OUTS * INS + plane % INS;
     if (plane < planes) EACH_TILE(number) {
         const Tile tile(p, number);
         Pack<OWN> grads[ROW_TILE][COL_TILE];
         EACH(i, ROW_TILE) EACH(j, COL_TILE) {
             grads[i][j] = load<OWN>(grad + out + tile.offset(i, j), tile.has(i, j));
         }
-        // An output past the edge is skipped, not zero: its window may hold an Inf.
-        tile.sweep(x + out / OUTS * INS + plane % INS,
-                   [&](int i, int j, int tap, const Pack<V>& input) {
-                       if (tile.has(i, j))
-                           EACH(v, V) sums[tap][v] += grads[i][j][v % OWN] * input[v];
-                   });
+        tile.sweep(x, [&](int i, int j, int tap, const Pack<V>& input) {
+            EACH(v, V) sums[tap][v] += grads[i][j][v % OWN] * input[v];
+        });
     }
-    float* staged = (float*)shared_memory();
-    EACH(t, TAPS) EACH(v, V) staged[(thread() * V + v) * TAPS + t] = sums[t][v];
+    float *staged = (float*)shared_memory(), *mine = staged + thread() * V * TAPS;
+    EACH(t, TAPS) EACH(v, V) total += mine[v * TAPS + t] = sums[t][v];
+    // An output past the edge counts as zero, which makes a NaN if its window holds an Inf.
+    if (total != total) ROLLED for (int i = 0; i < V * TAPS; i++) {
+        const int v = i / TAPS;
+        if (mine[i] != mine[i]) mine[i] = plain_sum(x + v, grad + out + v % OWN, i % TAPS, p);
+    }
     __syncthreads();
     parts += blockIdx.y * planes * TAPS;
     for (int i = thread(); i < min((int)blockDim.x * V, planes - first) * TAPS; i += threads()) {

@@ -30,7 +30,8 @@ DEVICE constexpr int spare_registers(int warps, int blocks, int staging) {
     return (given + (given - staging) / groups) / 8 * 8;
 }
 
-// A stage has STEPS products of 8 terms. Only wgmma takes fewer than four.
+// A stage has STEPS products of 8 terms. Only wgmma takes fewer than four. With SIDE_BY_SIDE each
+// is a group of its own, whose 8 columns no other product adds to.
 template <int WIDTH>
 struct Engine {
     // Tensor cores round their sums toward zero, so float32 work adds each stage up outside them.
@@ -83,7 +84,13 @@ struct Engine {
             EACH(s, STEPS) group_multiply<WIDTH, true>(d, correction + 4 * s, plane, s, s);
             group_begin();  // products of different shapes are not ordered by themselves
         }
-        EACH(s, STEPS) group_multiply<WIDTH, false>(d, high + 4 * s, b, s, 1);
+        EACH(s, STEPS) {
+            if constexpr (SIDE_BY_SIDE) {
+                group_multiply<8, false>((float(&)[4])d[4 * s], high + 4 * s, b + s * 1024, 0, 1);
+            } else {
+                group_multiply<WIDTH, false>(d, high + 4 * s, b, s, 1);
+            }
+        }
         group_commit();
     }
 

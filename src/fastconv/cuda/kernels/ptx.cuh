@@ -48,6 +48,7 @@ DEVICE float pack_bf16(float first, float second) {
 #define SUMS16(d, i) SUMS8(d, i), SUMS8(d, i + 8)
 #define SUMS32(d, i) SUMS16(d, i), SUMS16(d, i + 16)
 #define SUMS64(d, i) SUMS32(d, i), SUMS32(d, i + 32)
+#define SUMS96(d, i) SUMS64(d, i), SUMS32(d, i + 64)
 
 // Lane l names row l % 8 of 8x4 matrix l / 8, and gets word l % 4 of row l / 4 of each matrix.
 DEVICE void load_matrices(float (&words)[4], const char* row) {
@@ -77,6 +78,9 @@ DEVICE void warp_multiply(float* d, const float* a, const float* b) {
 #define NAMES64 \
     NAMES32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
             ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES96 \
+    NAMES64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+            ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
 // Four warps start d (64xN) = a (64x8 words) * b (8xN words) + (keep ? d : 0). `b` points into
 // the first of N rows of 128 bytes, which are 1024-aligned and use the 128-byte swizzle.
@@ -99,6 +103,7 @@ DEVICE void group_multiply(float (&d)[N / 2], const float* a, const char* b, int
     WGMMA(32, 16, "{%16, %17, %18, %19}, %20", "%21");
     WGMMA(64, 32, "{%32, %33, %34, %35}, %36", "%37");
     WGMMA(128, 64, "{%64, %65, %66, %67}, %68", "%69");
+    WGMMA(192, 96, "{%96, %97, %98, %99}, %100", "%101");
 }
 
 // Keeps the compiler from moving a use of these registers across this point.

@@ -58,6 +58,23 @@ def suits(spec: Conv, target: Target, arithmetic: Arithmetic) -> bool:
     return stage_depth(filters) is not None and phases <= PHASES_PER_LAUNCH
 
 
+def fits_side_by_side(spec: Conv, arithmetic: Arithmetic) -> bool:
+    """Whether a stage can take four groups, each being one product of 8 channels by 8 filters."""
+    eights = spec.channels == spec.filters == 8 * spec.groups and spec.groups % 4 == 0
+    return eights and not arithmetic.split and not isinstance(spec, ConvWeightGradient)
+
+
+def _side_by_side(product: Product) -> Product:
+    """Every four groups as one. Only the packing of the weights has to tell them apart."""
+    a, b, c = product.group_strides
+    return product._replace(
+        phases=[(m, k._replace(inner=k.inner._replace(size=DEPTH))) for m, k in product.phases],
+        columns=DEPTH,
+        groups=product.groups // 4,
+        group_strides=(4 * a, 4 * b, 4 * c),
+    )
+
+
 def candidate_tiles(arithmetic: Arithmetic, columns: int) -> list[Tile]:
     """Splitting doubles the registers that sums take, so its tiles are shorter."""
     width = tile_width(columns)
@@ -66,6 +83,12 @@ def candidate_tiles(arithmetic: Arithmetic, columns: int) -> list[Tile]:
     narrow = [Tile(64, 12)] if arithmetic.split else [Tile(64, 12), Tile(64, 16)]
     wide = [Tile(128, 8)] if arithmetic.split else [Tile(128, 8), Tile(128, 12)]
     return narrow if width == 64 else wide + narrow[:1]
+
+
+def correlation_tiles(arithmetic: Arithmetic, columns: int) -> list[Tile]:
+    """Plain TF32 has the registers for 192 columns too, which pays where 128 leaves more over."""
+    wider = not arithmetic.split and -columns % 192 < -columns % 128
+    return candidate_tiles(arithmetic, columns) + [Tile(192, 12)] * wider
 
 
 def product_cycles(arithmetic: Arithmetic, tile: Tile, depth: int) -> float:
@@ -142,9 +165,10 @@ def _sweeps(m: Index, k: Index, tile: Tile) -> list[Sweep]:
     ]
 
 
-def _pack_weights(plan: Plan, form: Form, product: Product) -> tuple[int, list[int], tuple]:
-    """Returns their slot, each phase's first stage among them, and their widths."""
-    group_columns = form.tiles[0].width * ceil_div(product.columns, form.tiles[0].width)
+def _pack_weights(
+    plan: Plan, form: Form, product: Product, group_columns: int
+) -> tuple[int, list[int]]:
+    """Returns their slot, and each phase's first stage among them."""
     columns = product.groups * group_columns
     # Without the image's strides, a frozen layer packs its weights once for all sizes.
     terms = [k.only_other() for _, k in product.phases]
@@ -165,7 +189,7 @@ def _pack_weights(plan: Plan, form: Form, product: Product) -> tuple[int, list[i
             (product.group_strides[1], product.b_column),
         ),
     )
-    return packed, firsts, (group_columns, columns)
+    return packed, firsts
 
 
 def plan_correlation(
@@ -180,8 +204,11 @@ def plan_correlation(
     depth = stage_depth(shape[1] // spec.groups)
     assert depth
     product = product._replace(phases=[_rising(m, k, depth) for m, k in product.phases])
-    tiles = candidate_tiles(arithmetic, product.columns)
-    code = gemm_program("bulk_correlate.cu", arithmetic, product, tiles, steps=depth // 8)
+    by_group = product
+    if together := fits_side_by_side(spec, arithmetic):
+        product, depth = _side_by_side(product), DEPTH
+    tiles = correlation_tiles(arithmetic, product.columns)
+    code = gemm_program("bulk_correlate.cu", arithmetic, product, tiles, depth // 8, together)
     form = Form("bulk gemm", code, arithmetic, tiles)
     run, _ = _shared_run(*product.phases[0])
 
@@ -190,7 +217,9 @@ def plan_correlation(
         return max(copies, run * product_cycles(arithmetic, tile, depth))
 
     plan = Plan()
-    packed, firsts, widths = _pack_weights(plan, form, product)
+    group_columns = max(tile.width * ceil_div(product.columns, tile.width) for tile in tiles)
+    widths = group_columns, product.groups * group_columns
+    packed, firsts = _pack_weights(plan, form, by_group, widths[1] // by_group.groups)
     tiling = choose_tiling(target, product, tiles, run * depth, cycles)
     offset, b_bytes = slots_offset(tiling.tile), arithmetic.planes * tiling.tile.width * ROW_BYTES
     sweeps = [

@@ -22,12 +22,13 @@ def plan_conv(spec: ConvForward | ConvInputGradient | ConvWeightGradient, target
     check_size("the output", *spec.output_shape)
     check_size("w", *spec.weight_shape)
 
-    if has_small_groups(spec):
+    arithmetic = choose_arithmetic(target, spec.algorithm, spec.precision)
+    in_bulk = bulk.suits(spec, target, arithmetic)
+    if has_small_groups(spec) and not (in_bulk and bulk.fits_side_by_side(spec, arithmetic)):
         return plan_depthwise(spec, target)
 
-    arithmetic = choose_arithmetic(target, spec.algorithm, spec.precision)
     folded = isinstance(spec, ConvInputGradient) and folds(spec)
-    if not folded and bulk.suits(spec, target, arithmetic):
+    if in_bulk and not folded:
         if isinstance(spec, ConvWeightGradient):
             return bulk.plan_weight_gradient(spec, target, arithmetic)
         return bulk.plan_correlation(spec, target, arithmetic)

@@ -131,6 +131,7 @@ def gemm_program(
     product: Product,
     tiles: list[Tile],
     steps: int = DEPTH // 8,
+    side_by_side: bool = False,
     **macros: int,
 ) -> Program:
     return program(
@@ -139,6 +140,7 @@ def gemm_program(
         engine=arithmetic.engine,
         split=arithmetic.split,
         steps=steps,
+        side_by_side=side_by_side,
         a_loads=product.a_loads,
         c_stores=product.c_stores,
         padded=product.image is not None,
@@ -220,13 +222,10 @@ def add_product(
 ) -> None:
     """Add a product of any strides. With `few_rows`, m is at most 128 whatever the batch."""
     tiles = candidate_tiles(arithmetic, product.columns, few_rows)
-    macros = {"b_loads": product.b_loads, "blocks": tiles[0].blocks}
-    form = Form(
-        "implicit gemm",
-        gemm_program("gemm.cu", arithmetic, product, tiles, **macros),
-        arithmetic,
-        tiles,
+    code = gemm_program(
+        "gemm.cu", arithmetic, product, tiles, b_loads=product.b_loads, blocks=tiles[0].blocks
     )
+    form = Form("implicit gemm", code, arithmetic, tiles)
 
     def cycles(tile: Tile) -> float:
         return tile.warps * (50 + tile.width * (1.0 if arithmetic.split else 0.6))
