@@ -93,8 +93,10 @@ def _correlation_blocks(p: Problem, core: Core, blocks: Blocks, channels: int) -
         panel = even_block(width, 2 * core.lanes, core.lanes)
         boxes = core.cores // (p.groups * p.phases * ceil_div(width, panel))  # to use every core
         share = max(_LEAST_TILES, ceil_div(tiles, max(boxes, 1)))
-        box = even_block(tiles, min(most_tiles, _FEW_TILES, share))
-        blocks = blocks._replace(cols=box, inputs=_input_block(p, blocks, core, 64))
+        inputs = _input_block(p, blocks, core, 64)
+        fitting = (core.cache // area - inputs * panel) // (inputs + panel)
+        box = min(most_tiles, share, _FEW_TILES, max(fitting, _FEW_TILES // 2))
+        blocks = blocks._replace(cols=even_block(tiles, box), inputs=inputs)
     else:
         panel = core.panel_for(width)
         # Spectra should fit the cache, yet each filter that streams in should serve 24 tiles.

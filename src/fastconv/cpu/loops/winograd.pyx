@@ -187,9 +187,9 @@ cdef void pack_cell(void *context, int64_t index, void *scratch) noexcept nogil:
 
 
 cdef fc_spectra filters_of(
-    const Job *job, fc_gemm *gemm, int64_t index, const Cell *cell, char *scratch
+    const Job *job, fc_gemm *gemm, int64_t index, const Cell *cell, fc_spectra source, char *scratch
 ) noexcept nogil:
-    """A cell's transformed filters. Also has `gemm` prefetch what the next ones are made from."""
+    """A cell's transformed filters. Also has `gemm` prefetch whatever lies outside the cache."""
     cdef int64_t points = form(job).points * form(job).points
     cdef char *packed = job.packed + index * job.packed_panel
     cdef int64_t row = job.blocks.panel * job.tools.item
@@ -204,6 +204,12 @@ cdef fc_spectra filters_of(
         pack_taps(job, cell, packed)
         coming = cell_at(job, min(index + 1, panels(job) * cells_per_panel(job) - 1))
         wish_for_filters(job, gemm.wishlist, &job.filters, &coming)
+    if job.packed_panel < job.source_plane // 4:  # with many tiles, the spectra matter more
+        wish_for_view(
+            &job.tools, gemm.wishlist, View(<char *>gemm.ahead, 0, 0, 0, 64), 1, 1, 1,
+            gemm.ahead_bytes * points // 64,
+        )
+        gemm.ahead, gemm.ahead_bytes = source.data + source.position, source.position
     return transform_taps(job, cell, packed, scratch + job.scratch.sums)
 
 
@@ -273,7 +279,7 @@ cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
         if transformed[0] != number:
             transform_input(job, &tiles, &cell, source, scratch)
         clear_wishes(&wishlist)
-        filters = filters_of(job, &gemm, first + step, &cell, scratch)
+        filters = filters_of(job, &gemm, first + step, &cell, source, scratch)
         if step + 1 == steps:
             wish_for_box(job, &wishlist, box, &cell, False)
             coming = cell_at(job, (index + 1) % panels(job) * steps)
