@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from fastconv.core.array import Array, arrays_overlap
+from fastconv.core.array import Array
 from fastconv.core.backend import PackedWeights
 from fastconv.core.cache import Cache
+from fastconv.core.call_key import call_key
 from fastconv.core.devices import backend_for
 from fastconv.core.inputs import as_array, as_output, common_device, returning_borrowed
 from fastconv.core.job import PLANS_KEPT, Job, kernels
 from fastconv.core.options import current_options
 from fastconv.core.program import Program, Results
-from fastconv.core.recording import Label, active_recorder
+from fastconv.core.recording import Label
 from fastconv.core.tensor import Overlap, Tensor
 
 _caches: list[Cache[Any]] = [kernels]
@@ -59,30 +60,15 @@ class Operation:
         self._rest = code.co_varnames[settings_end : settings_end + 1]
 
     def call(self, arrays: Sequence[Any], settings: tuple[Any, ...] = ()) -> Any:
-        parts: list[Any] = [self, current_options(), settings, _types(settings)]
-        for array in arrays:
-            kind = type(array)
-            if kind is ndarray:
-                parts += array.shape, array.strides, array.dtype, array.flags.num
-            elif array is None:
-                parts.append(None)
-            elif kind is Array:
-                parts += array._layout, array._storage.backend, array._storage.writable
-            elif kind is PackedWeights:
-                parts.append(kind)
-            else:
-                return self._convert_and_call(arrays, settings)
-        overlaps = None
-        if self._outputs and (self._outputs > 1 or arrays[-1] is not None):
-            overlaps = _note_outputs(arrays, self._outputs)
-        parts.append(overlaps)
-        key = tuple(parts)
+        key = call_key(self, current_options(), arrays, settings, self._outputs)
+        if key is None:
+            return self._convert_and_call(arrays, settings)
         try:
             program = _programs.get(key)
         except TypeError:
-            return self._call_unhashable(arrays, settings, overlaps)
+            return self._call_unhashable(arrays, settings, key[-1])
         if program is None:
-            program = self._plan(arrays, settings, overlaps)
+            program = self._plan(arrays, settings, key[-1])
             _programs.put(key, program)
         return program.run(arrays)
 
@@ -118,9 +104,7 @@ class Operation:
         for slot, (name, array) in enumerate(named.items()):
             if array is None and self._build.__annotations__[name.partition("[")[0]] is Tensor:
                 raise TypeError(f"{name} must be an array, got None")
-            overlap = (
-                overlaps[slot - len(arrays)] if slot >= len(arrays) - len(overlaps or ()) else 0
-            )
+            overlap = overlaps[slot - len(arrays)] if slot >= len(arrays) - self._outputs else 0
             tensors.append(_describe(name, slot, array, Overlap(overlap)))
         device = common_device({k: v for k, v in named.items() if type(v) is not PackedWeights})
         job = Job(backend_for(device), len(arrays), self._outputs)
@@ -130,14 +114,6 @@ class Operation:
 
 def operation(name: str, *, outputs: int = 0) -> Callable[[Callable[..., Results]], Operation]:
     return lambda build: Operation(name, build, outputs)
-
-
-def _types(settings: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Part of a key, since 1, 1.0 and True are equal but not equally valid."""
-    types = tuple(map(type, settings))
-    if tuple not in types:
-        return types
-    return (types, *[_types(setting) for setting in settings if type(setting) is tuple])
 
 
 def _freeze(value: Any, depth: int = 4) -> Any:
@@ -163,29 +139,3 @@ def _describe(name: str, slot: int, array: Any, overlap: Overlap) -> Tensor | No
     flags = array.flags
     layout = array.shape, array.strides, array.dtype
     return Tensor(name, slot, *layout, 0, flags.aligned, flags.writeable, overlap)
-
-
-def _note_outputs(arrays: Sequence[Any], count: int) -> tuple[int, ...]:
-    """How each output overlaps the other arrays. A recording learns that they are written."""
-    overlaps, recorder = [], active_recorder()
-    for slot in range(len(arrays) - count, len(arrays)):
-        out, worst = arrays[slot], 0
-        if out is not None:
-            kind = type(out)
-            meet: Any = np.may_share_memory if kind is ndarray else arrays_overlap
-            for other in (*arrays[:slot], *arrays[slot + 1 :]):
-                if type(other) is kind and meet(out, other):
-                    same = _same_view(out, other)
-                    worst = max(worst, Overlap.SAME_VIEW if same else Overlap.PARTIAL)
-            if recorder is not None and kind is Array:
-                recorder.written.add(id(out._buffer.memory))
-        overlaps.append(worst)
-    return tuple(overlaps)
-
-
-def _same_view(a: Any, b: Any) -> bool:
-    if a is b:
-        return True
-    if type(a) is Array:
-        return bool(a._layout == b._layout and a._buffer == b._buffer)
-    return bool(a.__array_interface__ == b.__array_interface__)
