@@ -6,7 +6,30 @@ from typing import NamedTuple
 from fastconv.core.backend import Kernel
 from fastconv.core.specs.matmul import Matmul
 from fastconv.cpu.loops.matmul import Multiplier
+from fastconv.cpu.loops.thin import ThinMultiplier
 from fastconv.cpu.tiling import SMALLEST_SHARED_PRODUCTS, Core, ceil_div, even_block
+
+_STREAMS = 8  # that the prefetchers follow; short rows lie together, and count as fewer
+_MOST_VECTORS = 4  # with more, packing the matrix pays
+_SMALLEST_THIN_MATRIX = 1024  # below which a task for each matrix costs too much
+
+
+class Thin(NamedTuple):
+    """(few, k) vectors times a (k, n) matrix. If `swapped`, those are b and a, transposed."""
+
+    batch: tuple[int, ...]
+    few: int
+    k: int
+    n: int
+    vector_strides: tuple[int, ...]
+    matrix_strides: tuple[int, ...]
+    c_strides: tuple[int, ...]
+    itemsize: int
+    swapped: bool
+    along_k: bool  # which way the matrix is dense
+    block: int  # of columns, for one task
+    streams: int  # rows that are read side by side, if it is dense along n
+    serial: bool
 
 
 class MatmulBlocks(NamedTuple):
@@ -47,5 +70,31 @@ def choose_blocks(spec: Matmul, core: Core) -> MatmulBlocks:
     return MatmulBlocks(together, rows, columns, depth, panel, serial)
 
 
+def as_thin(spec: Matmul, core: Core, swapped: bool = False) -> Thin | None:
+    """The product as a few vectors times a matrix, if that is the quicker way."""
+    few, n, strides = spec.m, spec.n, [spec.a_strides, spec.b_strides, spec.c_strides]
+    if swapped:
+        few, n = n, few
+        strides = [(*s[:-2], s[-1], s[-2]) for s in (strides[1], strides[0], strides[2])]
+    vectors, matrix, c = strides
+    along_k = matrix[-2] == 1 and (matrix[-1] != 1 or n == 1)
+    dense = spec.k if along_k else n
+    if few > _MOST_VECTORS or dense < 2 * core.lanes or spec.k * n < _SMALLEST_THIN_MATRIX:
+        return None
+    # Columns are whole runs of memory only if the matrix is dense along k.
+    matrices = math.prod(spec.batch)
+    share = ceil_div(matrices * n, (8 if along_k else 1) * core.cores)
+    most = min(max(share, 3 * core.lanes), 2048, (1 << 28) // spec.k)
+    return Thin(
+        *(spec.batch, few, spec.k, n, vectors, matrix, c, spec.dtype.itemsize, swapped, along_k),
+        block=even_block(n, most, core.lanes),
+        streams=min(max(_STREAMS, 8192 // n), 128),
+        serial=matrices * spec.k * n < SMALLEST_SHARED_PRODUCTS // 4,
+    )
+
+
 def plan(spec: Matmul) -> Kernel:
-    return Multiplier(spec, choose_blocks(spec, Core.current(spec.dtype.itemsize)))
+    core = Core.current(spec.dtype.itemsize)
+    if thin := as_thin(spec, core, swapped=spec.n < spec.m):
+        return ThinMultiplier(thin)
+    return Multiplier(spec, choose_blocks(spec, core))

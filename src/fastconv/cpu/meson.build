@@ -19,6 +19,7 @@ loops = {
   'softmax': ['softmax'],
   'staging': ['gemm', 'move'],
   'sweep': [],
+  'thin': [],
   'winograd': ['winograd'],
 }
 

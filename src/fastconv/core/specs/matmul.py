@@ -1,5 +1,6 @@
 """Batched matrix products."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,3 +24,8 @@ class Matmul:
     dtype: np.dtype
     algorithm: str  # "auto" or "direct"
     precision: str  # "float32" or "tf32"
+
+    @property
+    def c_strides(self) -> tuple[int, ...]:
+        shape = *self.batch, self.m, self.n
+        return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

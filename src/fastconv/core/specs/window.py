@@ -27,6 +27,11 @@ class Axis(NamedTuple):
         return (self.kernel - 1) * self.dilation + 1
 
     @property
+    def is_pointwise(self) -> bool:
+        """Whether each output reads just the input in its own place."""
+        return self.kernel == self.stride == 1 and self.before == 0 and self.size == self.out
+
+    @property
     def padded(self) -> int:
         return self.before + self.size + self.after
 

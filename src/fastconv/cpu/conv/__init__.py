@@ -13,6 +13,7 @@ from fastconv.cpu.conv.borders import FoldedInputGradient
 from fastconv.cpu.conv.problem import Problem
 from fastconv.cpu.loops import depthwise, indirect, planar, winograd
 from fastconv.cpu.loops.layer import Layer
+from fastconv.cpu.loops.thin import ThinMultiplier
 from fastconv.cpu.tiling import Core
 
 _CORRELATORS = {
@@ -65,6 +66,8 @@ def _direct(problem: Problem, core: Core, weight_gradient: bool) -> Layer:
 def _plan(spec: Conv) -> Kernel:
     core, problem = Core.current(spec.dtype.itemsize), Problem.of(spec)
     weight_gradient = isinstance(spec, ConvWeightGradient)
+    if not weight_gradient and (thin := choice.thin_product(spec, problem, core)):
+        return ThinMultiplier(thin, problem.activation)
     direct = functools.partial(_direct, problem, core, weight_gradient)
     if spec.algorithm == "direct":
         return direct()

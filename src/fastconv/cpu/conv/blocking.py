@@ -87,7 +87,7 @@ def with_parts(p: Problem, blocks: Blocks, boxes: int, least_boxes: int) -> Bloc
 
 def _input_block(p: Problem, core: Core, terms: int) -> int:
     """Input channels that make about `terms` terms, in whole vectors if there are that many."""
-    most = max(1, terms // p.taps_per_sweep)
+    most = max(4, terms // p.taps_per_sweep)  # a pixel's few channels are one short run
     return min(p.inputs, even_block(p.inputs, most, core.lanes if most >= core.lanes else 1))
 
 

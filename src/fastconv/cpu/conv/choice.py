@@ -2,12 +2,26 @@
 
 from dataclasses import replace
 
+from fastconv.core.specs.conv import Conv
+from fastconv.core.specs.matmul import Matmul
 from fastconv.cpu.conv import minimal
 from fastconv.cpu.conv.problem import Problem
+from fastconv.cpu.matmul import Thin, as_thin
 from fastconv.cpu.tiling import Core, ceil_div
 
 # Winograd has to win clearly, since it rounds more and moves more data.
 _WINOGRAD_MARGIN = 0.85
+
+
+def thin_product(spec: Conv, p: Problem, core: Core) -> Thin | None:
+    """A linear layer on very few rows is bound by reading its weights, so it does not pack them."""
+    if not (spec.rows.is_pointwise and spec.cols.is_pointwise and p.channels_last) or p.groups > 1:
+        return None
+    _, output, input_, _, _ = p.weight_strides
+    sizes = {"m": p.grid_pixels, "k": p.inputs, "n": p.outputs}
+    strides = {"a_strides": (p.inputs, 1), "b_strides": (input_, output)}
+    modes = {"algorithm": "direct", "precision": spec.precision}
+    return as_thin(Matmul(batch=(), dtype=spec.dtype, **sizes, **strides, **modes), core)
 
 
 def direct_algorithm(p: Problem, core: Core) -> str:

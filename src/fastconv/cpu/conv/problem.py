@@ -161,10 +161,6 @@ def _backward_line(axis: Axis) -> Line:
     return Line(axis.out, axis.size, 0, 0, tuple(_backward_sweeps(axis)))
 
 
-def _is_pointwise(axis: Axis) -> bool:
-    return axis.kernel == axis.stride == 1 and axis.before == 0 and axis.size == axis.out
-
-
 def _pointwise_axis(size: int) -> Axis:
     return Axis(size, size, 1, 1, 1, 0, 0)
 
@@ -193,7 +189,7 @@ class Problem:
         filters, inputs, height, width = spec.weight_shape
         outputs = filters // spec.groups
         batch, rows, cols, channels_last = spec.batch, spec.rows, spec.cols, spec.channels_last
-        if _is_pointwise(rows) and _is_pointwise(cols):  # one long row cuts most evenly
+        if rows.is_pointwise and cols.is_pointwise:  # one long row cuts most evenly
             pixels = rows.size * cols.size
             if channels_last or pixels == 1:
                 batch, pixels, channels_last = 1, batch * pixels, True

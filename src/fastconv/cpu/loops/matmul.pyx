@@ -3,6 +3,7 @@
 from libc.stdint cimport int64_t
 
 from fastconv.cpu.loops.micro cimport fc_gemm, fc_wishlist, running_sum
+from fastconv.cpu.loops.operands cimport Operand, describe, matrix_at
 from fastconv.cpu.loops.runtime cimport (
     FLUSH_SUBNORMALS, SERIAL, address, ceil_div, round_up, run,
 )
@@ -10,9 +11,7 @@ from fastconv.cpu.loops.staging cimport (
     Tools, View, active_tools, clear_wishes, count_by, wish_for_view,
 )
 
-
-cdef enum:
-    MAX_RANK = 64
+import math
 
 
 cdef struct Blocks:  # fastconv.cpu.matmul.MatmulBlocks
@@ -20,35 +19,18 @@ cdef struct Blocks:  # fastconv.cpu.matmul.MatmulBlocks
     bint serial
 
 
-cdef struct Operand:
-    char *data
-    int64_t row, col
-    int64_t[MAX_RANK] batch
-
-
 cdef struct Product:
     Tools tools
     Blocks blocks
-    int rank
-    int64_t[MAX_RANK] batch
     int64_t matrices, m, k, n, a_pitch
     Operand a, b, c
-
-
-cdef inline char *matrix_at(const Product *p, const Operand *operand, int64_t index) noexcept nogil:
-    cdef char *data = operand.data
-    cdef int axis
-    for axis in range(p.rank - 1, -1, -1):
-        data += index % p.batch[axis] * operand.batch[axis]
-        index //= p.batch[axis]
-    return data
 
 
 cdef void wish_for_block(
     const Product *p, fc_wishlist *wishlist, const Operand *operand, int64_t matrix, int64_t row,
     int64_t rows, int64_t column, int64_t columns,
 ) noexcept nogil:
-    cdef char *corner = matrix_at(p, operand, matrix) + row * operand.row + column * operand.col
+    cdef char *corner = matrix_at(operand, matrix) + row * operand.row + column * operand.col
     wish_for_view(
         &p.tools, wishlist, View(corner, 0, 0, operand.row, operand.col), 1, 1, rows, columns
     )
@@ -59,9 +41,9 @@ cdef void multiply_block(
 ) noexcept nogil:
     cdef int64_t item = p.tools.item, panel = p.blocks.panel, no_offset = 0, block, number, k, start
     cdef int64_t columns = min(p.blocks.columns, p.n - column)
-    cdef const char *a = matrix_at(p, &p.a, matrix) + row * p.a.row
-    cdef const char *b = matrix_at(p, &p.b, matrix) + column * p.b.col
-    cdef char *c = matrix_at(p, &p.c, matrix) + row * p.c.row + column * item
+    cdef const char *a = matrix_at(&p.a, matrix) + row * p.a.row
+    cdef const char *b = matrix_at(&p.b, matrix) + column * p.b.col
+    cdef char *c = matrix_at(&p.c, matrix) + row * p.c.row + column * item
     cdef int64_t *a_rows = <int64_t *>scratch
     cdef char *packed_b = scratch + round_up(16 * p.blocks.rows, 64)
     cdef char *packed_a = packed_b + p.blocks.depth * round_up(p.blocks.columns, panel) * item
@@ -124,16 +106,6 @@ cdef void multiply(void *context, int64_t index, void *scratch) noexcept nogil:
         )
 
 
-cdef Operand describe(strides, int64_t item):
-    cdef Operand operand
-    cdef int axis
-    *batch, operand.row, operand.col = [stride * item for stride in strides]
-    for axis, stride in enumerate(batch):
-        operand.batch[axis] = stride
-    operand.data = NULL
-    return operand
-
-
 cdef class Multiplier:
     cdef Product product
     cdef int64_t tasks, scratch_bytes
@@ -142,14 +114,11 @@ cdef class Multiplier:
     def __init__(self, spec, blocks):
         cdef Product *p = &self.product
         cdef int64_t item = spec.dtype.itemsize
-        cdef int axis
         p.tools, p.blocks = active_tools(item), blocks._asdict()
-        p.m, p.k, p.n, p.rank, p.matrices = spec.m, spec.k, spec.n, len(spec.batch), 1
-        p.a, p.b = describe(spec.a_strides, item), describe(spec.b_strides, item)
-        p.c.row, p.c.col = p.n * item, item
-        for axis in range(p.rank - 1, -1, -1):
-            p.batch[axis], p.c.batch[axis] = spec.batch[axis], p.matrices * p.m * p.c.row
-            p.matrices *= p.batch[axis]
+        p.m, p.k, p.n, p.matrices = spec.m, spec.k, spec.n, math.prod(spec.batch)
+        p.a = describe(spec.batch, spec.a_strides, item)
+        p.b = describe(spec.batch, spec.b_strides, item)
+        p.c = describe(spec.batch, spec.c_strides, item)
         p.a_pitch = round_up(p.blocks.depth * item, 64) | 64 if p.a.col != item else 0
         self.tasks = (
             ceil_div(p.matrices, p.blocks.matrices) * ceil_div(p.m, p.blocks.rows)
