@@ -129,13 +129,15 @@ def indirect_gradient(p: Problem, core: Core) -> Blocks:
 
 
 def _depthwise_room(p: Problem, core: Core) -> int:
-    """Rows that stream through in place need only their window to stay in the cache."""
-    return 2 * core.cache if p.channels_last else core.cache // 2
+    """Rows that stream through in place, once, need only their window to stay in the cache."""
+    return 2 * core.cache if p.channels_last and p.phases == 1 else core.cache // 2
 
 
 def depthwise(p: Problem, core: Core) -> Blocks:
     # Channels-last rows stream through in place; planes are transposed a few at a time.
-    panel = _outputs_for_window(p, core, 512 if p.channels_last else 16, core.lanes)
+    # Only whole pixels are prefetched, so those are taken if their window fits the cache.
+    widest = min(2048, max(512, core.cache // (p.rows.samples(1) * p.cols.source)))
+    panel = _outputs_for_window(p, core, widest if p.channels_last else 16, core.lanes)
     blocks = Blocks(outputs=panel, panel=panel, pack_first=True)
     blocks = _with_box(p, blocks, 4096, _depthwise_room(p, core), True)
     while blocks.tasks(p) < 4 * core.cores and blocks.rows > 1:

@@ -4,10 +4,11 @@
 
 enum { PIXELS = 8, MAX_TAPS = 7, MAX_SPAN = (PIXELS - 1) * 2 + MAX_TAPS };
 
-/* A tile is PIXELS outputs of one vector of channels. With `taps` and `advance` constant, each
- * input is loaded once for all the taps in a row. `taps` = 0 takes any window, tap by tap. */
+/* A tile is PIXELS / `vectors` outputs of that many vectors of channels. With `taps` and `advance`
+ * constant, each input is loaded once for all the taps in a row. `taps` = 0 takes any window, tap
+ * by tap. */
 typedef struct {
-    int taps, advance;
+    int taps, advance, vectors;
 } window;
 
 typedef struct {
@@ -39,32 +40,33 @@ FC_INLINE vec next_input(line *inputs, int index, int64_t lanes)
     return vec_load_if(inputs->present >> index & 1, pixel, lanes);
 }
 
-FC_INLINE void correlate_line(line inputs, const char *weights, int64_t tap_col, vec sums[PIXELS],
-                              const int taps, const int advance, int64_t lanes)
+FC_INLINE void correlate_line(line inputs, const char *weights, int64_t tap_col, vec *sums,
+                              const int pixels, const int taps, const int advance, int64_t lanes)
 {
     vec weight[MAX_TAPS];
     FC_UNROLL
     for (int x = 0; x < taps; x++)
         weight[x] = vec_load(at(weights, x * tap_col));
     FC_UNROLL
-    for (int j = 0; j < (PIXELS - 1) * advance + taps; j++) {
+    for (int j = 0; j < (pixels - 1) * advance + taps; j++) {
         vec input = next_input(&inputs, j, lanes);
         FC_UNROLL
         for (int x = 0; x < taps; x++)
-            if (j >= x && (j - x) % advance == 0 && (j - x) / advance < PIXELS)
+            if (j >= x && (j - x) % advance == 0 && (j - x) / advance < pixels)
                 sums[(j - x) / advance] = vec_fma(input, weight[x], sums[(j - x) / advance]);
     }
 }
 
-FC_INLINE void gradient_line(line inputs, char *weights, int64_t tap_col, const vec grads[PIXELS],
-                             int64_t count, const int taps, const int advance, int64_t lanes)
+FC_INLINE void gradient_line(line inputs, char *weights, int64_t tap_col, const vec *grads,
+                             int64_t count, const int pixels, const int taps, const int advance,
+                             int64_t lanes)
 {
     vec sums[MAX_TAPS], input[MAX_SPAN];
     FC_UNROLL
     for (int x = 0; x < taps; x++)
         sums[x] = vec_zero();
     FC_UNROLL
-    for (int i = 0; i < PIXELS; i++) {
+    for (int i = 0; i < pixels; i++) {
         if (i >= count) /* a zero gradient would not do: it would spread a NaN */
             break;
         FC_UNROLL
@@ -84,10 +86,10 @@ FC_INLINE void gradient_line(line inputs, char *weights, int64_t tap_col, const 
 
 /* A tile reads dozens of short runs, which no hardware prefetcher follows. So each one fetches its
  * share of the next row's pixels in the order that they lie in memory. */
-FC_INLINE void fetch_next_row(const fc_depthwise_row *r, int advance, int64_t first,
+FC_INLINE void fetch_next_row(const fc_depthwise_row *r, int advance, int pixels, int64_t first,
                               int64_t channel)
 {
-    const int64_t share = channel * ITEM * PIXELS;
+    const int64_t share = channel * ITEM * pixels;
     const char *input = r->next_input + (first * r->input.col + share) * advance;
     for (int64_t y = 0; y < r->next_rows; y++, input += r->input.row) {
         FC_UNROLL
@@ -107,14 +109,17 @@ FC_INLINE void run_tile(const fc_depthwise_row *r, const window w, const int bac
 {
     const int taps = w.taps ? w.taps : 1, advance = w.taps ? w.advance : 1;
     const int64_t count = r->count - first, offset = channel * ITEM;
+    const int pixels = PIXELS / w.vectors;
     vec outputs[PIXELS];
     if (w.taps)
-        fetch_next_row(r, advance, first, channel);
+        fetch_next_row(r, advance, pixels, first, channel);
     FC_UNROLL
-    for (int i = 0; i < PIXELS; i++)
-        outputs[i] = backward && i < count
-                         ? vec_load_upto(at(r->output, (first + i) * r->output_col + offset), lanes)
+    for (int i = 0; i < PIXELS; i++) {
+        const real *grad = at(r->output, (first + i % pixels) * r->output_col + offset);
+        outputs[i] = backward && i % pixels < count
+                         ? vec_load_upto(grad + i / pixels * VEC_LANES, lanes)
                          : vec_zero();
+    }
     for (int64_t x = 0; x < (w.taps ? 1 : r->tap_cols); x++) {
         if (x > 0)
             inputs = line_at(r, w, first, x);
@@ -124,27 +129,43 @@ FC_INLINE void run_tile(const fc_depthwise_row *r, const window w, const int bac
             line row = inputs;
             row.pixel += y * r->row_spacing * r->input.row + offset;
             char *weights = r->taps + y * r->tap_row + x * r->tap_col + offset;
-            if (backward)
-                gradient_line(row, weights, r->tap_col, outputs, count, taps, advance, lanes);
-            else
-                correlate_line(row, weights, r->tap_col, outputs, taps, advance, lanes);
+            FC_UNROLL
+            for (int v = 0; v < w.vectors; v++, row.pixel += VEC_BYTES, weights += VEC_BYTES) {
+                vec *own = outputs + v * pixels;
+                if (backward)
+                    gradient_line(row, weights, r->tap_col, own, count, pixels, taps, advance,
+                                  lanes);
+                else
+                    correlate_line(row, weights, r->tap_col, own, pixels, taps, advance, lanes);
+            }
         }
     }
     if (backward)
         return;
-    finisher with = finisher_at(&r->epilogue, channel, lanes);
     FC_UNROLL
-    for (int i = 0; i < PIXELS; i++)
-        if (i < count)
-            finish(&with, outputs[i], r->output + offset, (first + i) * r->output_col, lanes);
+    for (int v = 0; v < w.vectors; v++) {
+        finisher with = finisher_at(&r->epilogue, channel + v * VEC_LANES, lanes);
+        FC_UNROLL
+        for (int i = 0; i < pixels; i++)
+            if (i < count)
+                finish(&with, outputs[v * pixels + i], r->output + offset + v * VEC_BYTES,
+                       (first + i) * r->output_col, lanes);
+    }
 }
 
-FC_INLINE void run_row(const fc_depthwise_row *row, const window w, const int backward)
+/* Far-apart pixels fall in few cache sets. Two vectors of half as many pixels crowd those less,
+ * and use a line before it is lost; but a wide window's time goes in loads, which they add to. */
+FC_INLINE void run_row(const fc_depthwise_row *row, int taps, int advance, const int backward)
 {
     const fc_depthwise_row r = *row;
-    for (int64_t first = 0; first < r.count; first += PIXELS) {
-        line inputs = line_at(&r, w, first, 0);
-        FOR_EACH_VECTOR(c, lanes, r.channels, run_tile(&r, w, backward, first, inputs, c, lanes));
+    const window one = {taps, advance, 1}, two = {taps, advance, 2};
+    const int paired = within(taps, 1, 4) && r.channels % (2 * VEC_LANES) == 0;
+    for (int64_t first = 0; first < r.count; first += paired ? PIXELS / 2 : PIXELS) {
+        line inputs = line_at(&r, one, first, 0);
+        if (!paired)
+            FOR_EACH_VECTOR(c, n, r.channels, run_tile(&r, one, backward, first, inputs, c, n));
+        for (int64_t c = 0; paired && c < r.channels; c += 2 * VEC_LANES)
+            run_tile(&r, two, backward, first, inputs, c, VEC_LANES);
     }
 }
 
@@ -156,12 +177,12 @@ FC_INLINE void run_row(const fc_depthwise_row *row, const window w, const int ba
     static __attribute__((noinline)) void forward_##taps##_##advance(                   \
         const fc_depthwise_row *r)                                                      \
     {                                                                                   \
-        run_row(r, (window){taps, advance}, 0);                                         \
+        run_row(r, taps, advance, 0);                                                   \
     }                                                                                   \
     static __attribute__((noinline)) void backward_##taps##_##advance(                  \
         const fc_depthwise_row *r)                                                      \
     {                                                                                   \
-        run_row(r, (window){taps, advance}, 1);                                         \
+        run_row(r, taps, advance, 1);                                                   \
     }
 FOR_EACH_WINDOW(DEFINE_ROWS)
 DEFINE_ROWS(0, 0)
