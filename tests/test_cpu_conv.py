@@ -95,6 +95,36 @@ def test_taps_that_mostly_fall_in_the_padding(layer):
         check_passes(layer, integers, assert_same)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_thin_products_in_every_orientation(isa, dtype):
+    sizes = [(1, 4100, 37), (2, 33, 150), (3, 70, 32), (4, 35, 2100)]
+    for (few, k, n), flips in itertools.product(sizes, itertools.product((False, True), repeat=3)):
+        a, b = integers(2, few, k).astype(dtype), integers(2, k, n, seed=1).astype(dtype)
+        a, b = (x.mT.copy().mT if flip else x for x, flip in zip((a, b), flips, strict=False))
+        a, b = (b.mT, a.mT) if flips[2] else (a, b)
+        with fc.profile() as profile:
+            assert_same(fc.matmul(a, b), a @ b)
+        assert "thin" in str(profile)
+
+
+@pytest.mark.parametrize("shape", [(3, 45, 1, 1), (1, 45, 2, 2)])
+def test_a_pointwise_layer_on_few_pixels(isa, shape):
+    assert "thin" in check_passes((shape, (67, 45, 1, 1), {}), integers, assert_same)
+
+
+def test_a_long_thin_sum_does_not_drift():
+    a, b = np.full((1, 300_000), 0.1, np.float32), np.full((300_000, 32), 0.3, np.float32)
+    for matrix in (b, np.asfortranarray(b)):
+        np.testing.assert_allclose(fc.matmul(a, matrix), 9000, rtol=1e-5)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("width", [3, 8, 9, 14])
+def test_depthwise_tiles_of_two_vectors(isa, width, stride):
+    layer = (1, 32, 3, width), (32, 1, 3, 3), {"padding": 1, "groups": 32, "stride": stride}
+    assert "depthwise" in check_passes(layer, integers, assert_same)
+
+
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_filters_that_outgrow_the_cache(algorithm, kernel, replanned):

@@ -10,6 +10,7 @@ import tifffile
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 import fastconv as fc
+from fastconv.core.counting import ceil_div
 
 FORMATS = ("PNG", "JPEG", "TIFF")
 MOST_PIXELS = 100_000_000
@@ -78,7 +79,7 @@ def as_network_input(pixels: np.ndarray) -> np.ndarray:
         alpha = np.nan_to_num(pixels[..., -1:] / opaque).clip(0, 1).astype(np.float32)
         photo = photo * alpha + (1 - alpha)
     x: np.ndarray = photo[np.newaxis].transpose(0, 3, 1, 2)
-    factor = -(-max(x.shape[2:]) // LONGEST_SIDE)
+    factor = ceil_div(max(x.shape[2:]), LONGEST_SIDE)
     if factor > 1:
         x = fc.avg_pool2d(x, (min(factor, x.shape[2]), min(factor, x.shape[3])))
     rgb = np.broadcast_to(x.transpose(0, 2, 3, 1), (1, *x.shape[2:], 3))

@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from fastconv.core.counting import ceil_div
+
 COLUMNS = 7
 TILE = 256
 CAPTION = 22
@@ -25,7 +27,7 @@ def write_sheet(panels: Mapping[str, np.ndarray], path: Path) -> None:
     height, width = next(iter(panels.values())).shape[:2]
     size = (max(1, TILE * width // max(height, width)), max(1, TILE * height // max(height, width)))
     across, down = max(size[0], TILE // 2) + GAP, size[1] + CAPTION + GAP
-    rows = -(-len(panels) // COLUMNS)
+    rows = ceil_div(len(panels), COLUMNS)
     sheet = Image.new("RGB", (COLUMNS * across + GAP, rows * down + GAP), "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(size=15)
     for number, (caption, panel) in enumerate(panels.items()):

@@ -48,6 +48,11 @@ class PackedWeights:
         return form
 
 
+def unpacked(operand: Any) -> Any:
+    """The operand itself, or the one that `PackedWeights` stand for."""
+    return operand.operand if isinstance(operand, PackedWeights) else operand
+
+
 class Kernel(Protocol):
     """A spec made ready to run. Several threads may launch one kernel at once."""
 

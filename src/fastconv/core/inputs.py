@@ -24,6 +24,18 @@ def refuse_masked(name: str, value: object) -> None:
             refuse_masked(name, item)
 
 
+def is_dask(value: object) -> bool:
+    """Never imports Dask: if it is not loaded, it has made no arrays."""
+    return isinstance(value, getattr(sys.modules.get("dask.array"), "Array", ()))
+
+
+def require_known_shape(name: str, array: Any) -> None:
+    if any(np.isnan(length) for length in array.shape):
+        raise ValueError(
+            f"{name} must have a known shape, got {array.shape}; call its compute_chunk_sizes()"
+        )
+
+
 def speaks_dlpack(value: object) -> bool:
     return hasattr(type(value), "__dlpack__") and hasattr(type(value), "__dlpack_device__")
 

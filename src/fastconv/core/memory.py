@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from fastconv.core.array import Array
 from fastconv.core.backend import GpuBackend
+from fastconv.core.counting import round_up
 from fastconv.core.devices import gpu_backend, host_backend
 from fastconv.core.layout import Layout
 from fastconv.core.recording import active_recorder
@@ -29,7 +30,7 @@ def checked_nbytes(layout: Layout, device: str) -> int:
         )
     if max(layout.strides, default=0) * max(layout.shape, default=0) >= 2**63 and not layout.size:
         raise ValueError(f"an array of shape {layout.shape} is too large to index")
-    return max(-(-layout.nbytes // 4), 1) * 4
+    return round_up(max(layout.nbytes, 1), 4)
 
 
 def allocate(backend: GpuBackend, nbytes: int) -> Storage:

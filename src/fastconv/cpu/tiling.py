@@ -1,7 +1,8 @@
-"""Arithmetic for cutting work into blocks."""
+"""What the rules that cut work into blocks share."""
 
 from typing import NamedTuple
 
+from fastconv.core.counting import ceil_div, round_up
 from fastconv.cpu import machine
 from fastconv.cpu.loops import staging
 
@@ -26,14 +27,6 @@ class Core(NamedTuple):
     def panel_for(self, columns: int) -> int:
         """The tile width that cuts `columns` most evenly."""
         return even_block(columns, self.panel, self.lanes)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 def even_block(size: int, most: int, multiple: int = 1) -> int:

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fastconv.core.backend import Launch, PackedWeights
+from fastconv.core.backend import Launch, unpacked
 from fastconv.cuda.driver import check
 from fastconv.cuda.launching import Kernel, Runner
 from fastconv.cuda.memory import Pool
@@ -44,8 +44,7 @@ def dependencies(accesses: Iterable[tuple[set[Span], set[Span]]]) -> list[list[i
 
 
 def _span(operand: Any) -> Span | None:
-    if isinstance(operand, PackedWeights):
-        operand = operand.operand
+    operand = unpacked(operand)
     return operand and (operand.memory.address, operand.memory.address + operand.memory.nbytes)
 
 

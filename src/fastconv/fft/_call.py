@@ -8,9 +8,9 @@ import numpy as np
 
 from fastconv.core.arguments import as_int
 from fastconv.core.array import Array
-from fastconv.core.inputs import placed
+from fastconv.core.inputs import is_dask, placed, require_known_shape
 from fastconv.core.options import MAX_THREADS, options
-from fastconv.fft._lazy import is_dask, require_known_shape, transform_chunks
+from fastconv.fft._lazy import transform_chunks
 from fastconv.fft._plan import operation_for
 from fastconv.fft._request import Kind, parse, result_type
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from fastconv.core.dispatch import Operation
 from fastconv.core.job import Job
+from fastconv.core.layout import Shape
 from fastconv.core.specs.fft import MAX_FFT_RANK, Fft
 from fastconv.core.tensor import Tensor
 from fastconv.fft._parts import as_reals, part
@@ -15,7 +16,6 @@ from fastconv.fft._request import (
     KINDS,
     Kind,
     Request,
-    Shape,
     complex_type,
     component_type,
     parse,

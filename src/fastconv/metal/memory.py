@@ -7,6 +7,7 @@ all later use goes through the same queue, and Metal orders work on a buffer.
 from collections import deque
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import round_up
 from fastconv.metal.device import Device, bridge
 
 IDLE_SHARE = 4  # idle buffers are kept up to this fraction of the GPU's working set
@@ -15,7 +16,7 @@ IDLE_SHARE = 4  # idle buffers are kept up to this fraction of the GPU's working
 def size_class(nbytes: int) -> int:
     """Round up by under an eighth, so that near sizes share buffers."""
     step = max(256, 1 << max(nbytes.bit_length() - 4, 0))
-    return max(-(-nbytes // step), 1) * step
+    return round_up(max(nbytes, 1), step)
 
 
 class Block:

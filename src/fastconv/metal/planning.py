@@ -2,6 +2,7 @@
 
 import math
 
+from fastconv.core.counting import power_of_two_from
 from fastconv.core.specs.conv import Conv, ConvInputGradient
 from fastconv.core.specs.filter import Filter2d
 from fastconv.core.specs.matmul import Matmul
@@ -9,14 +10,6 @@ from fastconv.core.specs.window import Axis
 
 GRAPH_FLOAT_LIMIT = 1 << 30  # MPSGraph aborts at 2^32 bytes in any tensor, its own included
 FIRST_MACOS_WITH_FFT = (14, 0)
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
-
-
-def next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
 
 
 def graph_can_convolve(spec: Conv, macos: tuple[int, int]) -> bool:
@@ -62,7 +55,7 @@ def graph_can_multiply(spec: Matmul, macos: tuple[int, int]) -> bool:
 
 def transform_length(least: int) -> int:
     """The shortest even length of the form 2^i or 3 * 2^i."""
-    power = next_power_of_two(max(least, 2))
+    power = power_of_two_from(max(least, 2))
     return power * 3 // 4 if power >= 8 and power * 3 // 4 >= least else power
 
 

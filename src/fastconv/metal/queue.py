@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import ceil_div
 from fastconv.metal.graphs import Recipe
-from fastconv.metal.planning import ceil_div
 from fastconv.metal.sources import constants
 
 GROUP = constants("sums")["GROUP"]

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import ceil_div
 from fastconv.metal.device import bridge
 from fastconv.metal.graphs import Graph, Recipe
 from fastconv.metal.memory import binding
-from fastconv.metal.planning import ceil_div
 from fastconv.metal.queue import Dispatch, Encode
 from fastconv.metal.stream import Commands, Stream
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import ceil_div
 from fastconv.metal.device import Device, bridge
 from fastconv.metal.graphs import Graph, Recipe, build_graph
 from fastconv.metal.memory import Block, Pool, binding
-from fastconv.metal.planning import ceil_div
 from fastconv.metal.queue import GROUP, Dispatch
 from fastconv.metal.sources import library_source
 

@@ -31,16 +31,8 @@ def _plan_product(job: Job, a: Tensor, b: Tensor, c: Tensor, batch: Shape) -> No
     (m, k), n = a.shape[-2:], b.shape[-1]
     (a, a_steps), (b, b_steps) = _readable(job, a, batch), _readable(job, b, batch)
     batch, (a_batch, b_batch) = merge_axes(batch, [a.steps[:-2], b.steps[:-2]])
-    if (
-        batch
-        and b_batch[-1] == 0
-        and a_steps[0] >= k
-        and (a_batch[-1], 1)
-        == (
-            m * a_steps[0],
-            a_steps[1],
-        )
-    ):
+    row_major = a_steps[0] >= k and a_steps[1] == 1
+    if batch and b_batch[-1] == 0 and row_major and a_batch[-1] == m * a_steps[0]:
         # A stack times one matrix is one tall product, which packs that matrix once.
         m, batch, a_batch, b_batch = m * batch[-1], batch[:-1], a_batch[:-1], b_batch[:-1]
     spec = Matmul(

@@ -7,9 +7,15 @@ from numpy import ndarray
 
 from fastconv.core.array import Array
 from fastconv.core.dispatch import plan_cache
-from fastconv.core.inputs import as_array, as_output, common_device, returning_borrowed
+from fastconv.core.inputs import (
+    as_array,
+    as_output,
+    common_device,
+    is_dask,
+    require_known_shape,
+    returning_borrowed,
+)
 from fastconv.core.options import current_options
-from fastconv.fft._lazy import is_dask, require_known_shape
 from fastconv.signal._floats import filter_floats
 from fastconv.signal._host import HostCall
 from fastconv.signal._task import Operand, Task
@@ -62,12 +68,9 @@ def call(
     if type(x) is type(kernel) is ndarray and type(y) is not Array:
         y = _planned(name, describe, x, kernel, settings).run_into(x, kernel, packed, y)
         return out if isinstance(out, ndarray) else y
-    if x is in1 and kernel is in2 and y is out and type(x) is type(kernel):
-        if type(x) is ndarray:
-            common_device({"in1": x, "out": y})
-        return filter_floats(
-            name, _planned(name, describe, x, kernel, settings), x, kernel, packed, y
-        )
+    if type(x) is type(kernel) is Array and x is in1 and kernel is in2 and y is out:
+        task = _planned(name, describe, x, kernel, settings)
+        return filter_floats(name, task, x, kernel, packed, y)
     common_device({"in1": x, "in2": kernel, "out": y})
     with returning_borrowed((in1, in2, out), (x, kernel, y)):
         return call(name, describe, x, kernel, settings, y, packed)

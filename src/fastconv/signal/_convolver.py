@@ -8,10 +8,16 @@ from fastconv.core.array import Array
 from fastconv.core.backend import PackedWeights
 from fastconv.core.dispatch import operand_of
 from fastconv.core.elementwise import copy
-from fastconv.core.inputs import as_array, as_output, common_device, placed, returning_borrowed
+from fastconv.core.inputs import (
+    as_array,
+    as_output,
+    common_device,
+    is_dask,
+    placed,
+    returning_borrowed,
+)
 from fastconv.core.recording import unrecorded
 from fastconv.core.specs.window import Axis
-from fastconv.fft._lazy import is_dask
 from fastconv.signal import _task
 from fastconv.signal._borders import along, padding_runs
 from fastconv.signal._call import call, refuse_lazy_out

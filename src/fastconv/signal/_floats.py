@@ -7,11 +7,12 @@ from typing import Any
 
 from fastconv.core.dispatch import Operation, operation
 from fastconv.core.job import Job
+from fastconv.core.layout import Shape
 from fastconv.core.specs.filter import Filter2d
 from fastconv.core.specs.window import Axis
 from fastconv.core.tensor import Tensor
 from fastconv.fft._parts import as_reals, part
-from fastconv.fft._request import Shape, component_type
+from fastconv.fft._request import component_type
 from fastconv.signal._borders import overlap, padding_runs
 from fastconv.signal._task import Task, window
 

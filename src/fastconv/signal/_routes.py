@@ -149,33 +149,31 @@ def is_one_launch(task: Task) -> bool:
 def route_for(name: str, task: Task) -> Route:
     """Choose for a task with a non-empty result, and no swap, mirror or conjugate left to do."""
     kind, products = task.dtype.kind, math.prod(task.shape) * task.taps
+    # Objects have only NumPy's arithmetic, and bools and halves are summed in a wider type.
     if kind == "O" or not task.taps:
         return functools.partial(_by_taps, task)
     if task.dtype.char in "?e":
         wider = _INT64 if kind == "b" else _FLOAT32
         return _converted(route_for(name, task._replace(dtype=wider)), wider)
-    free = (
-        not task.guarded and task.method != "direct" and task.boundary == "fill" and not task.fill
-    )
+    # One whole transform pads only with zeros, and lacks a direct sum's quality.
+    zero_fill = task.boundary == "fill" and not task.fill
+    may_transform = kind in "fc" and zero_fill and not task.guarded and task.method != "direct"
     few = products <= _FEW_PRODUCTS[kind] and task.method != "fft"
-    if free and kind in "fc" and (task.paired or not few) and prefers_spectral(task):
+    if may_transform and (task.paired or not few) and prefers_spectral(task):
         return spectral(task)
+    # In one dimension SciPy skips the padding, so a NaN in the kernel must not meet it.
     if not task.padded and _prefers_numpy(task):
         return functools.partial(_by_numpy, task)
     if kind in "fc" and not task.padded:
         return functools.partial(_unpadded, route_for(name, task._replace(padded=True)), task)
-    if kind in "iu":
-        if task.paired:
-            return functools.partial(_by_taps, task)
-        return (
-            _scalar(name, task)
-            if few or not task.axes[-1].size * task.axes[0].size
-            else _integers(name, task)
-        )
+    if task.paired:  # native sums take one kernel for all images
+        return functools.partial(_by_taps, task)
     if is_one_launch(task):
         return _native(name, plane_spec(task, task.axes, float(task.fill)))
-    if task.paired:
-        return functools.partial(_by_taps, task)
-    if few or task.dtype.char in "gG":
+    # The vector kernels take only real floats, and converting to those has to be worth it.
+    no_pixels = not task.axes[-1].size * task.axes[0].size
+    if few or task.dtype.char in "gG" or (kind in "iu" and no_pixels):
         return _scalar(name, task)
+    if kind in "iu":
+        return _integers(name, task)
     return lambda x, kernel, y: filter_floats(name, task, x, kernel, None, y)

@@ -7,12 +7,13 @@ from collections.abc import Callable
 import numpy as np
 
 from fastconv import fft
+from fastconv.core.counting import ceil_div, power_of_two_from
 from fastconv.signal._task import Task
 
 # Rough nanoseconds for real float64 data: to start, and for each product or pixel.
 _LAUNCH, _PRODUCT, _LONG_DOUBLE_PRODUCT, _SUM_OF_PLANES = 2_000, 0.06, 1.5, 1.5
 _TILES_SETUP, _TILES_PIXEL = 70_000, 3
-_SPECTRAL_SETUP, _SPECTRAL_PIXEL = 25_000, 7
+_SPECTRAL_SETUP, _SPECTRAL_PIXEL, _LONG_DOUBLE_SLOWDOWN = 25_000, 7, 20
 
 _KERNELS_TO_FILL_LANES, _LONGEST_TILED, _MOST_TILED_TAPS = 24, 16384, 1 << 18
 
@@ -20,9 +21,8 @@ _KERNELS_TO_FILL_LANES, _LONGEST_TILED, _MOST_TILED_TAPS = 24, 16384, 1 << 18
 @functools.lru_cache(maxsize=256)
 def _fast_length(length: int) -> int:
     """The first even length from this one on whose transform is among the quickest."""
-    return min(
-        odd << max((-(-length // odd) - 1).bit_length(), 1) for odd in (1, 3, 5, 9, 15, 25, 45)
-    )
+    odds = 1, 3, 5, 9, 15, 25, 45
+    return min(odd * max(power_of_two_from(ceil_div(length, odd)), 2) for odd in odds)
 
 
 def _transform_lengths(task: Task) -> dict[int, int]:
@@ -71,9 +71,6 @@ def prefers_spectral(task: Task) -> bool:
         return True
     lengths = _transform_lengths(task)
     padded = math.prod(lengths.get(number, axis.out) for number, axis in enumerate(task.axes))
-    per_pixel = (
-        _SPECTRAL_PIXEL
-        * {"c": 2}.get(task.dtype.kind, 1)
-        * {"g": 20}.get(task.dtype.char.lower(), 1)
-    )
+    parts = 2 if task.dtype.kind == "c" else 1
+    per_pixel = _SPECTRAL_PIXEL * parts * (_LONG_DOUBLE_SLOWDOWN if task.dtype.char in "gG" else 1)
     return _SPECTRAL_SETUP + per_pixel * padded < _filter_cost(task, padded)

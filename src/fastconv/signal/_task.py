@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastconv.core.layout import Shape
 from fastconv.core.specs.window import Axis
-from fastconv.fft._request import Shape, distinct_axes, integers, working_type
+from fastconv.fft._request import distinct_axes, integers, working_type
 
 _MODES = ("valid", "same", "full")
 _METHODS = ("auto", "direct", "fft")

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from fastconv.core.arguments import MAX_EXTENT, as_choice, as_int, as_pair, is_sequence
+from fastconv.core.counting import ceil_div
 
 Sides = tuple[int, int] | None  # an axis's padding before and after; None stands for "same"
 
@@ -55,7 +56,7 @@ def _slide(
 ) -> Axis:
     span = (kernel - 1) * dilation + 1
     if sides is None:
-        total = max((-(-size // stride) - 1) * stride + span - size, 0)
+        total = max((ceil_div(size, stride) - 1) * stride + span - size, 0)
         sides = total // 2, total - total // 2
     padded = size + sum(sides)
     if padded > MAX_EXTENT:

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.conv import Conv
 from fastconv.core.specs.matmul import Matmul
 from fastconv.cpu.conv import minimal
 from fastconv.cpu.conv.problem import Problem
 from fastconv.cpu.matmul import Thin, as_thin
-from fastconv.cpu.tiling import Core, ceil_div
+from fastconv.cpu.tiling import Core
 
 # Winograd has to win clearly, since it rounds more and moves more data.
 _WINOGRAD_MARGIN = 0.85
@@ -18,10 +19,18 @@ def thin_product(spec: Conv, p: Problem, core: Core) -> Thin | None:
     if not (spec.rows.is_pointwise and spec.cols.is_pointwise and p.channels_last) or p.groups > 1:
         return None
     _, output, input_, _, _ = p.weight_strides
-    sizes = {"m": p.grid_pixels, "k": p.inputs, "n": p.outputs}
-    strides = {"a_strides": (p.inputs, 1), "b_strides": (input_, output)}
-    modes = {"algorithm": "direct", "precision": spec.precision}
-    return as_thin(Matmul(batch=(), dtype=spec.dtype, **sizes, **strides, **modes), core)
+    product = Matmul(
+        batch=(),
+        m=p.grid_pixels,
+        k=p.inputs,
+        n=p.outputs,
+        a_strides=(p.inputs, 1),
+        b_strides=(input_, output),
+        dtype=spec.dtype,
+        algorithm="direct",
+        precision=spec.precision,
+    )
+    return as_thin(product, core)
 
 
 def direct_algorithm(p: Problem, core: Core) -> str:

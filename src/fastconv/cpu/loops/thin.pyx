@@ -15,7 +15,7 @@ from fastconv.cpu.loops.staging cimport Tools, active_tools, count_by
 
 import math
 
-from fastconv.core.backend import PackedWeights
+from fastconv.core.backend import unpacked
 
 
 cdef enum:
@@ -160,10 +160,7 @@ cdef class ThinMultiplier:
     def launch(self, a, b, *others):
         """The others are c, or a layer's bias, residual and c."""
         cdef Product p = self.product
-        if isinstance(b, PackedWeights):
-            b = b.operand
-        if self.swapped:
-            a, b = b, a
+        a, b = (b, a) if self.swapped else (a, unpacked(b))
         bias, residual, c = others if len(others) == 3 else (None, None, others[0])
         p.vectors.data, p.matrix.data, p.c.data = address(a), address(b), address(c)
         p.bias, p.residual = address(bias), address(residual)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.conv import Conv, ConvForward, ConvInputGradient, ConvWeightGradient
 from fastconv.cuda.planning import products
 from fastconv.cuda.planning.gemm import (
@@ -17,7 +18,7 @@ from fastconv.cuda.planning.gemm import (
     tile_width,
 )
 from fastconv.cuda.planning.products import DEPTH, ALoads, Digit, Index, Product
-from fastconv.cuda.planning.steps import NULL, PixelMap, Plan, Target, ceil_div, divisor
+from fastconv.cuda.planning.steps import NULL, PixelMap, Plan, Target, divisor
 
 ROW_BYTES = 128
 GATES_BYTES = 1024
@@ -50,7 +51,7 @@ def suits(spec: Conv, target: Target, arithmetic: Arithmetic) -> bool:
     if isinstance(spec, ConvWeightGradient):
         rows, columns = (filters, channels) if products.swaps(spec) else (channels, filters)
         return rows % 16 == 0 and columns % 4 == 0
-    if products.is_pointwise(spec) and spec.filters * channels > MOST_POINTWISE_WEIGHTS:
+    if products.has_one_tap(spec) and spec.filters * channels > MOST_POINTWISE_WEIGHTS:
         return False
     if isinstance(spec, ConvForward):
         return stage_depth(channels) is not None

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fastconv.core.counting import ceil_div, power_of_two_from
 from fastconv.core.specs.activation import Activation
 from fastconv.core.specs.norm import (
     BatchNorm,
@@ -18,10 +19,8 @@ from fastconv.cuda.planning.steps import (
     TICKETS,
     Plan,
     Target,
-    ceil_div,
     check_size,
     divisor,
-    power_of_two_from,
     program,
 )
 

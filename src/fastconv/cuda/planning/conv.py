@@ -2,19 +2,22 @@
 
 import math
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.conv import Conv, ConvForward, ConvInputGradient, ConvWeightGradient
 from fastconv.cuda.planning import bulk, products
 from fastconv.cuda.planning.depthwise import has_small_groups, plan_depthwise
-from fastconv.cuda.planning.gemm import add_product, choose_arithmetic
+from fastconv.cuda.planning.gemm import Arithmetic, add_product, choose_arithmetic
 from fastconv.cuda.planning.pointwise import add_transpose
 from fastconv.cuda.planning.products import BLoads, CStores, Digit, Index, Product
-from fastconv.cuda.planning.steps import NULL, Plan, Target, ceil_div, check_size
+from fastconv.cuda.planning.steps import NULL, Plan, Target, check_size
 from fastconv.cuda.planning.windows import add_fold
 
 MAX_FOLD_BYTES = 1 << 30
 
+Pass = ConvForward | ConvInputGradient | ConvWeightGradient
 
-def plan_conv(spec: ConvForward | ConvInputGradient | ConvWeightGradient, target: Target) -> Plan:
+
+def plan_conv(spec: Pass, target: Target) -> Plan:
     if spec.algorithm == "winograd":
         raise ValueError("algorithm='winograd' is not available on CUDA; use 'auto' or 'direct'")
     check_size("the padded input", spec.batch, spec.channels, spec.rows.padded, spec.cols.padded)
@@ -24,15 +27,21 @@ def plan_conv(spec: ConvForward | ConvInputGradient | ConvWeightGradient, target
 
     arithmetic = choose_arithmetic(target, spec.algorithm, spec.precision)
     in_bulk = bulk.suits(spec, target, arithmetic)
+    # Small groups would leave a tensor-core tile nearly empty, unless several can share it.
     if has_small_groups(spec) and not (in_bulk and bulk.fits_side_by_side(spec, arithmetic)):
         return plan_depthwise(spec, target)
+    # So would an input gradient of very few channels.
+    if isinstance(spec, ConvInputGradient) and folds(spec):
+        return plan_folded(spec, target, arithmetic)
+    # The copy engine feeds the tensor cores faster than threads do, where it can read the images.
+    if not in_bulk:
+        return plan_implicit(spec, target, arithmetic)
+    if isinstance(spec, ConvWeightGradient):
+        return bulk.plan_weight_gradient(spec, target, arithmetic)
+    return bulk.plan_correlation(spec, target, arithmetic)
 
-    folded = isinstance(spec, ConvInputGradient) and folds(spec)
-    if in_bulk and not folded:
-        if isinstance(spec, ConvWeightGradient):
-            return bulk.plan_weight_gradient(spec, target, arithmetic)
-        return bulk.plan_correlation(spec, target, arithmetic)
 
+def plan_implicit(spec: Pass, target: Target, arithmetic: Arithmetic) -> Plan:
     plan = Plan()
     if isinstance(spec, ConvWeightGradient):
         product = products.weight_gradient(spec, target)
@@ -44,17 +53,20 @@ def plan_conv(spec: ConvForward | ConvInputGradient | ConvWeightGradient, target
 
     w = channels_last_weights(plan, spec)
     if isinstance(spec, ConvForward):
-        add_product(plan, target, arithmetic, products.forward(spec, target), (0, w, 2, 3, 4))
-    elif folded:
-        product = patches(spec, target)
-        scratch = plan.reserve(4 * product.c_size)
-        add_product(plan, target, arithmetic, product, (0, w, NULL, NULL, scratch))
-        add_fold(plan, spec, patch_pitch(spec), (scratch, 2, 3, 4))
-        plan.name += ", folded"
+        product = products.forward(spec, target)
     else:
-        add_product(
-            plan, target, arithmetic, products.input_gradient(spec, target), (0, w, 2, 3, 4)
-        )
+        product = products.input_gradient(spec, target)
+    add_product(plan, target, arithmetic, product, (0, w, 2, 3, 4))
+    return plan
+
+
+def plan_folded(spec: ConvInputGradient, target: Target, arithmetic: Arithmetic) -> Plan:
+    plan, product = Plan(), patches(spec, target)
+    w = channels_last_weights(plan, spec)
+    scratch = plan.reserve(4 * product.c_size)
+    add_product(plan, target, arithmetic, product, (0, w, NULL, NULL, scratch))
+    add_fold(plan, spec, patch_pitch(spec), (scratch, 2, 3, 4))
+    plan.name += ", folded"
     return plan
 
 

@@ -4,19 +4,10 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
+from fastconv.core.counting import ceil_div, power_of_two_from
 from fastconv.core.specs.activation import Activation
 from fastconv.cuda.planning.products import DEPTH, Index, Product
-from fastconv.cuda.planning.steps import (
-    NULL,
-    PixelMap,
-    Plan,
-    Program,
-    Target,
-    ceil_div,
-    divisor,
-    power_of_two_from,
-    program,
-)
+from fastconv.cuda.planning.steps import NULL, PixelMap, Plan, Program, Target, divisor, program
 
 PHASES_PER_LAUNCH = 4
 STAGING_WARPS = 4

@@ -5,17 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.pointwise import MAX_POINTWISE_RANK, Pointwise
-from fastconv.cuda.planning.steps import (
-    MAX_ELEMENTS,
-    NULL,
-    Plan,
-    Program,
-    Target,
-    ceil_div,
-    divisor,
-    program,
-)
+from fastconv.cuda.planning.steps import MAX_ELEMENTS, NULL, Plan, Program, Target, divisor, program
 
 OPS = ("fill", "copy", "affine", "add", "multiply", "activate_backward")
 ELEMENTS = {4: "float", 8: "double", 16: "Pack<4>"}

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.activation import Activation
 from fastconv.core.specs.conv import Conv, ConvForward, ConvInputGradient, ConvWeightGradient
 from fastconv.core.specs.window import Axis
-from fastconv.cuda.planning.steps import Target, ceil_div, divisor
+from fastconv.cuda.planning.steps import Target, divisor
 
 DEPTH = 32  # values of k in a stage
 
@@ -101,12 +102,13 @@ def dense_strides(shape: tuple[int, int, int, int], channels_last: bool) -> Stri
     return Strides(channels * rows * cols, rows * cols, cols, 1)
 
 
-def is_pointwise(spec: Conv) -> bool:
+def has_one_tap(spec: Conv) -> bool:
+    """Whether the kernel is 1x1, at any stride, with no padding."""
     return all(axis.kernel == 1 and axis.padded == axis.size for axis in (spec.rows, spec.cols))
 
 
 def image_of(spec: Conv, height: int, width: int) -> tuple[int, int] | None:
-    return None if is_pointwise(spec) else (height, width)
+    return None if has_one_tap(spec) else (height, width)
 
 
 def pixels(spec: Conv, other: Strides) -> Index:
@@ -243,7 +245,7 @@ def swaps(spec: ConvWeightGradient) -> bool:
 
     Tiles come narrow but not short, so a 1x1 kernel puts its longer side along m.
     """
-    return is_pointwise(spec) and spec.filters >= spec.channels
+    return has_one_tap(spec) and spec.filters >= spec.channels
 
 
 def weight_gradient(spec: ConvWeightGradient, target: Target) -> Product:

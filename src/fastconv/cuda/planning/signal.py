@@ -4,20 +4,12 @@ import math
 
 import numpy as np
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.fft import Fft
 from fastconv.core.specs.filter import BOUNDARIES, Filter2d
 from fastconv.core.specs.pointwise import Pointwise
 from fastconv.cuda.planning.pointwise import ELEMENTS, add_pointwise
-from fastconv.cuda.planning.steps import (
-    NULL,
-    CufftStep,
-    Plan,
-    Target,
-    ceil_div,
-    check_size,
-    divisor,
-    program,
-)
+from fastconv.cuda.planning.steps import NULL, CufftStep, Plan, Target, check_size, divisor, program
 
 PATCH = 16
 TILE_COLS = 64

@@ -150,15 +150,6 @@ def divisor(value: int) -> tuple[int, int, int]:
     return value, (((1 << shift) - value) << 32) // value + 1, shift
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two_from(count: int) -> int:
-    """The least power of two that is at least `count`."""
-    return 1 << (max(count, 1) - 1).bit_length()
-
-
 def check_size(name: str, *shape: int) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(

@@ -1,9 +1,10 @@
 """Pools and padding, by kernels/windows.cu."""
 
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.conv import PADDING_MODES, ConvInputGradient, Pad, PadBackward
 from fastconv.core.specs.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, Pool
 from fastconv.core.specs.window import Axis
-from fastconv.cuda.planning.steps import Plan, Target, ceil_div, check_size, divisor, program
+from fastconv.cuda.planning.steps import Plan, Target, check_size, divisor, program
 
 THREADS = 256
 DIVISORS = ("padded", "inside", "one")

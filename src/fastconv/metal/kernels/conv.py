@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastconv.core.backend import Buffer, PackedWeights
+from fastconv.core.backend import Buffer, unpacked
 from fastconv.core.specs.activation import encode_activation
 from fastconv.core.specs.conv import Conv, ConvForward, ConvInputGradient, ConvWeightGradient
 from fastconv.metal.graphs import ConvRecipe, Tensor
@@ -118,7 +118,3 @@ def direct_convolution(spec: Conv) -> Plan:
         plan.encode(queue, images, unpacked(weights), *rest)
 
     return Plan(plan.name, encode)
-
-
-def unpacked(weights: Buffer | PackedWeights) -> Buffer:
-    return weights.operand if isinstance(weights, PackedWeights) else weights

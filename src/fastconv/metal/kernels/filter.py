@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Any
 
-from fastconv.core.backend import Buffer, PackedWeights
+from fastconv.core.backend import Buffer, PackedWeights, unpacked
+from fastconv.core.counting import ceil_div, power_of_two_from
 from fastconv.core.specs.fft import Fft
 from fastconv.core.specs.filter import Filter2d
 from fastconv.core.specs.window import Axis
-from fastconv.metal.kernels.conv import unpacked
 from fastconv.metal.kernels.fft import graph_fft
 from fastconv.metal.kernels.pointwise import Layout, move
-from fastconv.metal.planning import ceil_div, next_power_of_two, transform_plane
+from fastconv.metal.planning import transform_plane
 from fastconv.metal.queue import Encode, Plan, Queue, over_groups, over_threads
 from fastconv.metal.sources import constants, pack
 
@@ -28,8 +28,8 @@ def direct_filter(spec: Filter2d) -> Plan:
     rows, cols = spec.rows, spec.cols
     # Tiles are 16 x 32, unless the result is too flat or too narrow to fill that.
     tile_cols = max(
-        _TILE_PIXELS // min(next_power_of_two(rows.out), 16) if cols.out > 32 else 0,
-        min(next_power_of_two(cols.out), 32),
+        _TILE_PIXELS // min(power_of_two_from(rows.out), 16) if cols.out > 32 else 0,
+        min(power_of_two_from(cols.out), 32),
     )
     tile_rows = _TILE_PIXELS // tile_cols
     chunk_cols = min(cols.kernel, _CHUNK_COLS, _PATCH_FLOATS // tile_rows - tile_cols + 1)

@@ -1,9 +1,9 @@
 """Softmax and cross-entropy."""
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import ceil_div
 from fastconv.core.specs.loss import CrossEntropy, Softmax
 from fastconv.metal.kernels.sums import Reduction, lines_per_group, summed
-from fastconv.metal.planning import ceil_div
 from fastconv.metal.queue import Dispatch, Plan, Queue, over_groups, single
 from fastconv.metal.sources import pack
 

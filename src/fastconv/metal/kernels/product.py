@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import ceil_div
 from fastconv.metal.kernels.sums import add_splits
-from fastconv.metal.planning import ceil_div
 from fastconv.metal.queue import GROUP, Plan, Queue, over_groups
 from fastconv.metal.sources import constants
 

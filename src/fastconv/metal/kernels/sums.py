@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from fastconv.core.backend import Buffer
+from fastconv.core.counting import ceil_div, power_of_two_from
 from fastconv.core.specs.norm import Channels, ChannelSum, GlobalAvgPool
-from fastconv.metal.planning import ceil_div, next_power_of_two
 from fastconv.metal.queue import GROUP, Dispatch, Encode, Plan, Queue, over_groups, over_threads
 from fastconv.metal.sources import pack
 
@@ -15,9 +15,9 @@ _ITEMS_PER_LANE = 16  # with fewer, the tree costs more than the loads
 
 def lines_per_group(lines: int, length: int, adjacent: int) -> int:
     """How many sums a threadgroup takes at once, when `adjacent` of them interleave in memory."""
-    for_whole_cache_lines = min(next_power_of_two(adjacent), 32)
-    for_busy_lanes = GROUP // next_power_of_two(ceil_div(length, _ITEMS_PER_LANE))
-    return min(max(for_whole_cache_lines, for_busy_lanes), next_power_of_two(lines))
+    for_whole_cache_lines = min(power_of_two_from(adjacent), 32)
+    for_busy_lanes = GROUP // power_of_two_from(ceil_div(length, _ITEMS_PER_LANE))
+    return min(max(for_whole_cache_lines, for_busy_lanes), power_of_two_from(lines))
 
 
 class Reduction(NamedTuple):

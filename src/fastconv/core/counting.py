@@ -1,0 +1,14 @@
+"""Whole-number arithmetic for cutting work into parts."""
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def power_of_two_from(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (max(count, 1) - 1).bit_length()
