@@ -149,6 +149,19 @@ def test_random_windows_are_exact_on_integers(channels, filters, groups, precisi
 
 
 @needs_card
+@pytest.mark.parametrize(("group", "precision"), [(1, "float32"), (8, "tf32")])
+def test_an_infinity_stays_in_its_group_and_its_taps(group, precision):
+    x, w = channels_last(integers(2, 32, 7, 9)), ones(32, group, 3, 3)
+    grad, options = channels_last(ones(2, 32, 5, 7)), {"groups": 32 // group}
+    x[0, 9, -1, -1] = np.inf
+    with fc.options(algorithm="direct"):
+        expected = fc.conv2d(x, w, **options), fc.conv2d_backward(grad, x, w, **options)
+    with fc.options(precision=precision):
+        assert_same(On("cuda").conv2d(x, w, **options), expected[0])
+        assert_same(On("cuda").conv2d_backward(grad, x, w, **options), expected[1])
+
+
+@needs_card
 def test_the_widest_tile_is_exact_on_integers():
     x, w = channels_last(integers(24, 64, 30, 31)), integers(176, 64, 3, 3, seed=1)
     with fc.options(precision="tf32"), fc.profile() as profile:

@@ -1,0 +1,65 @@
+"""Every release's calls still work, and its files still open."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from releases import record
+
+from fastconv import nn
+
+FOLDERS = [path.parent for path in Path(record.__file__).parent.glob("*/interface.json")]
+every_release = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+
+
+def accepts_old_calls(old, new):
+    def positional(parameters):
+        return parameters[: parameters.index("*")] if "*" in parameters else parameters
+
+    added = set(new) - set(old)
+    return (
+        positional(new)[: len(positional(old))] == positional(old)
+        and set(old) - {"*"} <= set(new)
+        and all("=" in parameter or parameter.startswith("*") for parameter in added)
+    )
+
+
+def check_result(folder, name, result):
+    with np.load(folder / "results.npz") as results:
+        np.testing.assert_allclose(result, results[name], rtol=1e-4, atol=1e-5)
+
+
+def test_only_optional_additions_count_as_compatible():
+    old = ["x", "bias=None", "*", "stride=1"]
+    assert accepts_old_calls(old, ["x", "bias=None", "scale=1", "*", "out=None", "stride=1"])
+    assert not accepts_old_calls(old, ["x", "scale=1", "bias=None", "*", "stride=1"])
+    assert not accepts_old_calls(old, ["x", "bias=None", "*", "stride=2"])
+    assert not accepts_old_calls(old, [*old, "mode"])
+
+
+@every_release
+def test_public_names_take_the_same_calls(folder):
+    now = {name: record.parameters(value) for name, value in record.public_names()}
+    released = json.loads((folder / "interface.json").read_text())
+    assert released.keys() <= now.keys()
+    assert not [name for name, old in released.items() if not accepts_old_calls(old, now[name])]
+
+
+@every_release
+def test_training_resumes_from_weight_files(folder):
+    pytest.importorskip("safetensors")
+    model = record.network()
+    steppers = record.optimisers(model)
+    for name, stateful in zip(("model", "sgd", "adamw"), (model, *steppers), strict=True):
+        nn.load(stateful, folder / f"{name}.safetensors")
+    check_result(folder, "resumed", record.train(model, steppers))
+
+
+@every_release
+def test_pickles_open_and_work(folder):
+    model, steppers, frozen, convolver = pickle.loads((folder / "objects.pickle").read_bytes())
+    check_result(folder, "frozen", frozen(record.images()))
+    check_result(folder, "resumed", record.train(model, steppers))
+    check_result(folder, "filtered", convolver(record.images()))
