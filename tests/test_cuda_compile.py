@@ -71,7 +71,7 @@ def signal_specs():
         yield Pointwise(op=op, shape=(8,), dtype=dtype, activation=activation, **strides)
     for size, dtype in ((100, FLOAT32), (5, FLOAT64)):
         sides = {"rows": axis(size, 3), "cols": axis(size, 3)}
-        options = {"flip": True, "boundary": "wrap", "fill": 0, "method": "auto", "guarded": True}
+        options = {"flip": True, "boundary": "wrap", "fill": 0, "method": "fft", "guarded": True}
         yield Filter2d(batch=1, dtype=dtype, **sides, **options)
     for side, real, inverse in ((32, True, False), (64, False, True), (30, True, True)):
         options = {"inner": 1, "scale": 0.5, "dtype": FLOAT32}

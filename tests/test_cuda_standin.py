@@ -7,10 +7,12 @@ import oracle
 import oracle_cases
 import pytest
 import scipy.signal
+from signals import run_on
 from targets import On, assert_close, assert_same, in_order, integers, normal, ones
 
 import fastconv as fc
 from fastconv import nn
+from fastconv.cuda import cufft
 from fastconv.selftest.case import TOLERANCES, relative_error, worst_error
 from fastconv.selftest.table import CASES
 
@@ -106,6 +108,36 @@ def test_filters(hopper, shape, taps):
     x, kernel = normal(*shape), normal(*taps)
     y = fc.signal.convolve2d(*map(On(hopper).put, (x, kernel)), "same", "symm")
     assert_close(y, scipy.signal.convolve2d(x.astype(float), kernel, "same", "symm"))
+
+
+@pytest.mark.parametrize(("shape", "taps"), [((70, 130), (5, 6)), ((1, 300), (1, 40))])
+@pytest.mark.parametrize("spoiler", [1, 1e25, np.inf, np.nan])
+def test_a_transformed_filter_is_as_good_as_a_direct_sum(hopper, shape, taps, spoiler):
+    x, kernel = normal(*shape), normal(*taps, seed=1)
+    x[0, 3], x[:, 70:120] = spoiler, 0
+    with fc.profile() as profile:
+        y = run_on(hopper, fc.signal.convolve2d, x, kernel, "same", "symm", method="fft")
+    assert "checked fft" in str(profile)
+    exact = scipy.signal.convolve2d(x.astype(float), kernel, "same", "symm")
+    terms = scipy.signal.convolve2d(abs(x).astype(float), abs(kernel), "same", "symm")
+    finite = np.isfinite(exact)
+    np.testing.assert_array_equal(y[~finite], exact[~finite])
+    assert (abs(y[finite] - exact[finite]) <= 2e-5 * terms[finite]).all()
+
+
+def test_trusted_estimates_are_not_summed_again(hopper):
+    """Only a transform rounds each of these results correctly."""
+    x, kernel = normal(2, 1, 400), normal(1, 1, 300, seed=1)
+    y = run_on(hopper, fc.signal.fftconvolve, x, kernel)
+    exact = scipy.signal.fftconvolve(x.astype(float), kernel.astype(float))
+    np.testing.assert_allclose(y, exact, rtol=1e-7)
+
+
+def test_filters_are_direct_without_cufft(hopper, monkeypatch):
+    monkeypatch.setattr(cufft, "is_installed", lambda: False)
+    with fc.profile() as profile:
+        run_on(hopper, fc.signal.convolve2d, ones(9, 9), ones(3, 3), method="fft")
+    assert "direct filter" in str(profile)
 
 
 def test_the_single_pass_fft(hopper):

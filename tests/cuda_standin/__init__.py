@@ -17,11 +17,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from fastconv.core import devices
 from fastconv.core.dispatch import clear_plans
-from fastconv.cuda import compiler, driver
+from fastconv.cuda import compiler, cufft, driver, launching
 
 INDEX = 78
 SUCCESS = cu.CUresult.CUDA_SUCCESS
@@ -232,12 +233,38 @@ class Bindings:
         return call if name != "cuInit" else lambda flags: (SUCCESS,)
 
 
+class RealTransform:
+    """NumPy in place of cuFFT, for the float64 transforms that filters make."""
+
+    def __init__(self, pool, step, plan):
+        assert step.real and step.double
+        self.step, self.reads, self.writes = step, step.reads, step.writes
+
+    def run(self, addresses):
+        def view(slot, shape, dtype):
+            nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+            memory = (ctypes.c_char * nbytes).from_address(addresses[slot])
+            return np.frombuffer(memory, dtype).reshape(shape)
+
+        batch, (rows, cols), _, inverse, *_ = self.step
+        slots = self.reads[0], self.writes[0]
+        planes = view(slots[inverse], (batch, rows, cols), np.float64)
+        spectra = view(slots[not inverse], (batch, rows, cols // 2 + 1), np.complex128)
+        with np.errstate(all="ignore"):
+            if inverse:
+                planes[...] = np.fft.irfft2(spectra, (rows, cols), norm="forward")
+            else:
+                spectra[...] = np.fft.rfft2(planes)
+
+
 @contextmanager
 def card(arch):
     """Give the name of a device that acts as a small card of this compute capability."""
     bindings = Bindings(Card(arch))
     with (
         mock.patch.object(compiler, "build", lambda program, arch: load(program)),
+        mock.patch.object(launching, "Transform", RealTransform),
+        mock.patch.object(cufft, "is_installed", lambda: True),
         mock.patch.dict(devices._open),
     ):
         with mock.patch.multiple(driver, bindings=lambda: bindings, _started=False):

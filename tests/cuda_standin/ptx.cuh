@@ -17,6 +17,7 @@ inline void sincospif(float x, float* sine, float* cosine) {
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned bits_of(float x) { return __builtin_bit_cast(unsigned, x); }
+inline unsigned __float_as_uint(float x) { return bits_of(x); }
 
 inline char* shared_memory() { return standin::shared; }
 inline unsigned shared_address(const char* pointer) { return pointer - standin::shared; }
@@ -47,6 +48,7 @@ T __shfl_xor_sync(unsigned all, T value, int mask) {
 }
 inline bool __any_sync(unsigned, bool mine) { return memchr(standin::exchange(mine), 1, 32); }
 
+inline void atomicMax(unsigned* place, unsigned value) { *place = max(*place, value); }
 inline unsigned atomicInc(unsigned* counter, unsigned last) {
     const unsigned old = *counter;
     *counter = old >= last ? 0 : old + 1;

@@ -1,18 +1,21 @@
 """The back end's entry points."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from fastconv.core.backend import Buffer, DLPackBackend, Launch, Memory
 from fastconv.core.errors import DeviceError
-from fastconv.cuda import compiler, planning
+from fastconv.core.specs.filter import Filter2d
+from fastconv.cuda import compiler, cufft, planning
 from fastconv.cuda.driver import Device, check, count_cards
 from fastconv.cuda.graph import Graph
 from fastconv.cuda.hot_calls import Allocation
 from fastconv.cuda.launching import Kernel
 from fastconv.cuda.memory import Adoption, Pool
+from fastconv.cuda.planning.filter import transform_plane
 from fastconv.cuda.planning.steps import TICKET_COUNT
 
 _DLPACK_CUDA = 2
@@ -50,6 +53,9 @@ class CudaBackend:
         return planning.supports(spec)
 
     def plan(self, spec: Any) -> Kernel:
+        transforms = isinstance(spec, Filter2d) and transform_plane(spec, self._card.target)
+        if transforms and not cufft.is_installed():
+            spec = replace(spec, method="direct")
         return Kernel(self._pool, self._tickets, spec)
 
     def synchronize(self) -> None:

@@ -24,6 +24,15 @@ def _library() -> ctypes.CDLL:
         ) from error
 
 
+@functools.cache
+def is_installed() -> bool:
+    try:
+        _library()
+    except DeviceError:
+        return False
+    return True
+
+
 def _check(status: int) -> None:
     if status == _OUT_OF_MEMORY:
         raise MemoryError("cuFFT ran out of memory")

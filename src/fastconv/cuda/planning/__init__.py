@@ -11,8 +11,9 @@ from fastconv.core.specs.fft import Fft
 from fastconv.core.specs.filter import Filter2d
 from fastconv.core.specs.matmul import Matmul
 from fastconv.core.specs.pointwise import Pointwise
-from fastconv.cuda.planning import channels, conv, matmul, pointwise, signal, training, windows
+from fastconv.cuda.planning import channels, conv, fft, matmul, pointwise, training, windows
 from fastconv.cuda.planning.depthwise import has_small_groups
+from fastconv.cuda.planning.filter import plan_filter
 from fastconv.cuda.planning.steps import Plan, Target
 
 _PLANNERS: dict[type, Callable[[Any, Target], Plan]] = {
@@ -31,8 +32,8 @@ _PLANNERS: dict[type, Callable[[Any, Target], Plan]] = {
     loss.CrossEntropy: training.plan_cross_entropy,
     optim.SgdStep: training.plan_optimiser,
     optim.AdamWStep: training.plan_optimiser,
-    Filter2d: signal.plan_filter,
-    Fft: signal.plan_fft,
+    Filter2d: plan_filter,
+    Fft: fft.plan_fft,
 }
 
 

@@ -1,4 +1,4 @@
-"""Filters and FFTs."""
+"""FFTs."""
 
 import math
 
@@ -6,44 +6,9 @@ import numpy as np
 
 from fastconv.core.counting import ceil_div
 from fastconv.core.specs.fft import Fft
-from fastconv.core.specs.filter import BOUNDARIES, Filter2d
 from fastconv.core.specs.pointwise import Pointwise
 from fastconv.cuda.planning.pointwise import ELEMENTS, add_pointwise
 from fastconv.cuda.planning.steps import NULL, CufftStep, Plan, Target, check_size, divisor, program
-
-PATCH = 16
-TILE_COLS = 64
-
-
-def plan_filter(spec: Filter2d, target: Target) -> Plan:
-    rows, cols, itemsize = spec.rows, spec.cols, spec.dtype.itemsize
-    check_size("the result", spec.batch, rows.out, cols.out)
-    check_size("the kernel", rows.kernel, cols.kernel)
-    check_size("a padded side", max(rows.padded, cols.padded))
-    tiled = min(rows.out, cols.out) >= 16
-    tile = (256 // itemsize, TILE_COLS) if tiled else (1, 1)
-    counts = ceil_div(rows.out, tile[0]), ceil_div(cols.out, tile[1])
-    count = spec.batch * math.prod(counts)
-    staged = PATCH * PATCH + (tile[0] + PATCH) * (TILE_COLS + PATCH)
-    plan = Plan("direct filter")
-    plan.launch(
-        program("filter.cu", element=ELEMENTS[itemsize]),
-        "filter_tiles" if tiled else "filter_pixels",
-        grid=count if tiled else ceil_div(count, 256),
-        block=256,
-        shared_bytes=itemsize * staged if tiled else 0,
-        reads=(0, 1),
-        writes=(2,),
-        parameters=(
-            np.float64(spec.fill),
-            [
-                (axis.size, axis.out, axis.kernel, axis.before, divisor(tiles))
-                for axis, tiles in zip((rows, cols), counts, strict=True)
-            ],
-            (spec.flip, BOUNDARIES.index(spec.boundary), count),
-        ),
-    )
-    return plan
 
 
 def plan_fft(spec: Fft, target: Target) -> Plan:
