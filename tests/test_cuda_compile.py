@@ -29,6 +29,7 @@ SMALL = Program("hermitian.cu", (("ELEMENT", "float"),))
 def layer_specs():
     """Between them, every way of loading, storing and multiplying, and every tile."""
     yield conv(ConvForward, 128, 128, 3)
+    yield conv(ConvForward, 32, 32, 3, groups=4, precision="tf32")
     yield conv(ConvForward, 3, 16, 3, channels_last=False, activation=GELU)
     yield conv(ConvInputGradient, 3, 32, 3, 2, precision="tf32", weights_channels_last=False)
     yield conv(ConvWeightGradient, 64, 128, 3, precision="tf32")

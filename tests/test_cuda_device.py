@@ -7,7 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import oracle
 import pytest
-from targets import On, assert_close, assert_same, channels_last, integers, normal, ones, run_python
+from targets import (
+    On,
+    assert_close,
+    assert_same,
+    channels_last,
+    in_order,
+    integers,
+    normal,
+    ones,
+    run_python,
+)
 
 import fastconv as fc
 from fastconv.core.devices import backend_for
@@ -136,7 +146,7 @@ def test_random_windows_are_exact_on_integers(channels, filters, groups, precisi
         padding = rng.integers(0, 6, (2, 2))
         size = np.maximum(dilation * (kernel - 1) + 1 - padding.sum(1), rng.integers(1, 30, 2))
         x = channels_last(integers(rng.integers(1, 4), channels, *size))
-        w = integers(filters, channels // groups, *kernel, seed=1)
+        w = in_order(integers(filters, channels // groups, *kernel, seed=1), rng.random() < 0.5)
         window = {"stride": stride, "dilation": dilation, "padding": padding}
         options = {name: value.tolist() for name, value in window.items()} | {"groups": groups}
         with fc.options(algorithm="direct"):

@@ -74,6 +74,13 @@ class Guarded:
         self.address = (start + page + size - nbytes) // 16 * 16
 
 
+def encoded_map(*fields):
+    """The `PixelMap` of ptx.cuh."""
+    encoded, data = cu.CUtensorMap(), struct.pack("Q12i", *fields)
+    ctypes.memmove(encoded.getPtr(), data, len(data))
+    return encoded
+
+
 class Card:
     """What the driver's calls do. Each takes the arguments of the `cu` function of its name."""
 
@@ -163,12 +170,14 @@ class Card:
         assert all(-128 <= corner <= 127 for corner in (*lower, *upper))
         assert all(1 <= step <= 8 for step in steps)
         assert pixels <= 1024
-        encoded = cu.CUtensorMap()
-        fields = struct.pack(
-            "Q12i", address, *sizes, *lower, *upper, *steps[1:3], pixels, 4 * channels
-        )
-        ctypes.memmove(encoded.getPtr(), fields, len(fields))
-        return encoded
+        return encoded_map(address, *sizes, *lower, *upper, *steps[1:3], pixels, 4 * channels)
+
+    def TensorMapEncodeTiled(self, dtype, rank, address, sizes, strides, box, steps, *modes):
+        (columns, rows), (stride,), box = ([int(n) for n in each] for each in (sizes, strides, box))
+        assert (dtype.name[-8:], rank, modes[1].name[-4:], box[0]) == ("TFLOAT32", 2, "128B", 32)
+        assert address % 16 == stride % 16 == stride - 4 * columns == 0
+        assert box[1] <= 256
+        return encoded_map(address, columns, 1, 1, rows, *[0] * 6, box[1], 128)
 
     def TensorMapReplaceAddress(self, encoded, address):
         assert encoded % 64 == address % 16 == 0

@@ -136,7 +136,7 @@ void group_multiply(float (&d)[N / 2], const float* a, const char* b, int step, 
 
 struct Gate {
     int bytes;
-    unsigned char count, pending, parity;
+    unsigned count : 12, pending : 12, parity : 1;
 
     void count_off(int threads, int landed) {
         pending -= threads, bytes -= landed;
@@ -169,6 +169,18 @@ struct PixelMap {
     const float* images;
     int channels, size[2], count, lower[2], upper[2], step[2], pixels, row_bytes, unused[18];
 };
+
+inline void copy_rows(char* target, const PixelMap& map, int column, int row, Gate* gate) {
+    if ((target - shared_memory()) % 1024 || column % 4) abort();
+    start_copy(target, 128 * map.pixels, gate, [=] {
+        for (int byte = 0; byte < 128 * map.pixels; byte += 4) {
+            const int i = row + byte / 128, j = column + byte % 128 / 4;
+            const bool inside = i < map.count && j < map.channels;
+            const float value = inside ? map.images[i * map.channels + j] : 0;
+            *(float*)(target + (byte ^ byte / 128 % 8 * 16)) = round_to_tf32(value);
+        }
+    });
+}
 
 inline void copy_pixels(char* target, const PixelMap& map, int channel, int x, int y, int image,
                         unsigned short dx, unsigned short dy, Gate* gate) {

@@ -8,7 +8,7 @@ from fastconv.cuda.cufft import Transform
 from fastconv.cuda.driver import Device, check
 from fastconv.cuda.hot_calls import Allocation, Call, locate
 from fastconv.cuda.memory import Pool
-from fastconv.cuda.planning.steps import PixelMap, Plan, Step
+from fastconv.cuda.planning.steps import PixelMap, Plan, RowMap, Step
 
 
 class Runner(Protocol):
@@ -21,7 +21,34 @@ class Runner(Protocol):
         """Queue the step, inside `with device:`, given the address of every slot."""
 
 
-def _encode_map(cu: Any, grid: PixelMap, address: int) -> Any:
+def _copy_modes(cu: Any, row_bytes: int) -> tuple:
+    return (
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+
+
+def _encode_rows(cu: Any, matrix: RowMap, address: int) -> Any:
+    rows, columns = matrix.shape
+    return check(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
+            2,
+            address,
+            [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
+            [cu.cuuint64_t(4 * columns)],
+            [cu.cuuint32_t(32), cu.cuuint32_t(matrix.rows)],
+            [cu.cuuint32_t(1)] * 2,
+            *_copy_modes(cu, 128),
+        )
+    )
+
+
+def _encode_map(cu: Any, grid: PixelMap | RowMap, address: int) -> Any:
+    if isinstance(grid, RowMap):
+        return _encode_rows(cu, grid, address)
     batch, channels, height, width = grid.shape
     # The driver wants the far corner as a distance from the image's own.
     far = [
@@ -42,10 +69,7 @@ def _encode_map(cu: Any, grid: PixelMap, address: int) -> Any:
             grid.channels,
             grid.pixels,
             [cu.cuuint32_t(step) for step in (1, *grid.steps, 1)],
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{4 * grid.channels}B"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            *_copy_modes(cu, 4 * grid.channels),
         )
     )
 

@@ -36,10 +36,8 @@ struct Ring {
     // A fresh gate counts as having opened in the round before the first.
     DEVICE void await(int state) const { gate_wait(gate(state), round ^ (state == EMPTY)); }
 
-    DEVICE void signal(int state) const {
-        __syncwarp();
-        if (lane() == 0) gate_arrive(gate(state));
-    }
+    // Every lane arrives, since racecheck does not follow one lane that speaks for its warp.
+    DEVICE void signal(int state) const { gate_arrive(gate(state)); }
 };
 
 DEVICE void open_ring(int ready_warps, int empty_warps) {
@@ -47,8 +45,8 @@ DEVICE void open_ring(int ready_warps, int empty_warps) {
     ring.slot = threadIdx.x;
     if (ring.slot < MOST_SLOTS) {
         gate_init(ring.gate(LOADED), 1);
-        gate_init(ring.gate(READY), ready_warps);
-        gate_init(ring.gate(EMPTY), empty_warps);
+        gate_init(ring.gate(READY), 32 * ready_warps);
+        gate_init(ring.gate(EMPTY), 32 * empty_warps);
         publish_shared();
     }
     __syncthreads();

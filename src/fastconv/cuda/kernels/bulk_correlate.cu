@@ -2,7 +2,8 @@
 //
 // A stage is 8 * STEPS channels at one tap. The engine gathers a tile's pixels, padding included,
 // into a patch, and neighbouring taps of a kernel row read that one patch at different offsets. The
-// weights are packed beforehand, just as they will lie in shared memory.
+// weights are packed beforehand, just as they will lie in shared memory, unless RAW_WEIGHTS says that
+// the engine can bring them from where they are.
 #include "bulk.cuh"
 
 // How one phase's stages use shared memory.
@@ -19,7 +20,7 @@ struct Correlation {
 };
 
 struct Maps {
-    PixelMap of_phase[4];
+    PixelMap of_phase[4];  // with RAW_WEIGHTS there is one phase, and the second map is theirs
 };
 
 constexpr int PIXEL_BYTES = STEPS <= 2 ? 64 : 128;
@@ -70,7 +71,7 @@ struct Reader : Stages<WIDTH> {
 };
 
 template <int WIDTH, int WARPS>
-DEVICE void load_stages(const Correlation& c, const PixelMap& map, const char* packed) {
+DEVICE void load_stages(const Correlation& c, const Maps& maps, const char* packed) {
     const Problem& p = c.problem;
     const Phase& phase = p.phase();
     Stages<WIDTH> stages(c);
@@ -89,7 +90,10 @@ DEVICE void load_stages(const Correlation& c, const PixelMap& map, const char* p
             const int pixels = stages.shift == 0 ? stages.sweep.patch_pixels : 0;
             stages.ring.await(EMPTY);
             gate_expect(loaded, PLANES * stages.PLANE_BYTES + pixels * PIXEL_BYTES);
-            EACH(plane, PLANES) {
+            if constexpr (RAW_WEIGHTS) {
+                copy_rows(stages.b(stages.ring.slot), maps.of_phase[1], phase.k.at(k).other,
+                          tile.group * p.columns + tile.column, loaded);
+            } else EACH(plane, PLANES) {
                 copy_bytes(stages.b(stages.ring.slot) + plane * stages.PLANE_BYTES, b,
                            stages.PLANE_BYTES, loaded);
                 b += plane_pitch;
@@ -97,8 +101,8 @@ DEVICE void load_stages(const Correlation& c, const PixelMap& map, const char* p
             if (pixels) {
                 const Place tap = phase.k.at(k);
                 const int channel = tile.a + phase.k.outer(k) * 8 * STEPS;
-                copy_pixels(stages.ring.at(stages.patch), map, channel, corner.x, corner.y, image,
-                            tap.x, tap.y, loaded);
+                copy_pixels(stages.ring.at(stages.patch), maps.of_phase[blockIdx.y], channel,
+                            corner.x, corner.y, image, tap.x, tap.y, loaded);
             }
             stages.advance();
         }
@@ -117,8 +121,7 @@ DEVICE void load_stages(const Correlation& c, const PixelMap& map, const char* p
                                          Reader<width>(c)); \
         } else { \
             release_registers<40>(); \
-            if (warp() == warps) \
-                load_stages<width, warps>(c, maps.of_phase[blockIdx.y], packed); \
+            if (warp() == warps) load_stages<width, warps>(c, maps, packed); \
         } \
     }
 TILES

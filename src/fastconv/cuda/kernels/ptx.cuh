@@ -191,10 +191,20 @@ DEVICE void copy_bytes(char* target, const char* source, int bytes, Gate* gate) 
                  : "memory");
 }
 
-// The driver's encoding of a PixelMap of ../planning/steps.py.
+// The driver's encoding of a PixelMap or a RowMap of ../planning/steps.py.
 struct alignas(64) PixelMap {
     char opaque[128];
 };
+
+// Copies a RowMap's rows from `row` on, each from `column` on to one swizzled row.
+DEVICE void copy_rows(char* target, const PixelMap& map, int column, int row, Gate* gate) {
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.tile."
+                 "mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                 :
+                 : "r"(shared_address(target)), "l"(&map), "r"(column), "r"(row),
+                   "r"(shared_address(gate))
+                 : "memory");
+}
 
 // Walks the map's grid from (x, y) in `image`, and copies channels of the pixel that lies
 // (dx, dy) from each point to one swizzled row. What is outside the images is zero.

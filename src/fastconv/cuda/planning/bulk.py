@@ -1,5 +1,6 @@
 """Convolution on Hopper's copy engine, by kernels/bulk_correlate.cu and bulk_gradient.cu."""
 
+import math
 from typing import NamedTuple
 
 from fastconv.core.counting import ceil_div
@@ -18,7 +19,7 @@ from fastconv.cuda.planning.gemm import (
     tile_width,
 )
 from fastconv.cuda.planning.products import DEPTH, ALoads, Digit, Index, Product
-from fastconv.cuda.planning.steps import NULL, PixelMap, Plan, Target, divisor
+from fastconv.cuda.planning.steps import NULL, PixelMap, Plan, RowMap, Target, divisor
 
 ROW_BYTES = 128
 GATES_BYTES = 1024
@@ -193,6 +194,13 @@ def _pack_weights(
     return packed, firsts
 
 
+def _reads_raw_weights(spec: Conv, arithmetic: Arithmetic) -> bool:
+    """Whether a stage's weights already lie side by side, and need nothing but rounding."""
+    _, channels, rows, cols = spec.weight_shape
+    in_order = isinstance(spec, ConvForward) and (spec.weights_channels_last or rows * cols == 1)
+    return in_order and not arithmetic.split and channels * rows * cols >= DEPTH
+
+
 def plan_correlation(
     spec: ConvForward | ConvInputGradient, target: Target, arithmetic: Arithmetic
 ) -> Plan:
@@ -208,8 +216,13 @@ def plan_correlation(
     by_group = product
     if together := fits_side_by_side(spec, arithmetic):
         product, depth = _side_by_side(product), DEPTH
-    tiles = correlation_tiles(arithmetic, product.columns)
-    code = gemm_program("bulk_correlate.cu", arithmetic, product, tiles, depth // 8, together)
+    tiles, raw = (
+        correlation_tiles(arithmetic, product.columns),
+        _reads_raw_weights(spec, arithmetic),
+    )
+    code = gemm_program(
+        "bulk_correlate.cu", arithmetic, product, tiles, depth // 8, together, raw_weights=raw
+    )
     form = Form("bulk gemm", code, arithmetic, tiles)
     run, _ = _shared_run(*product.phases[0])
 
@@ -220,7 +233,9 @@ def plan_correlation(
     plan = Plan()
     group_columns = max(tile.width * ceil_div(product.columns, tile.width) for tile in tiles)
     widths = group_columns, product.groups * group_columns
-    packed, firsts = _pack_weights(plan, form, by_group, widths[1] // by_group.groups)
+    packed, firsts = NULL, [0] * PHASES_PER_LAUNCH
+    if not raw:
+        packed, firsts = _pack_weights(plan, form, by_group, widths[1] // by_group.groups)
     tiling = choose_tiling(target, product, tiles, run * depth, cycles)
     offset, b_bytes = slots_offset(tiling.tile), arithmetic.planes * tiling.tile.width * ROW_BYTES
     sweeps = [
@@ -231,10 +246,12 @@ def plan_correlation(
         )
         for m, k in product.phases
     ]
-    maps = [
+    maps: list[PixelMap | RowMap] = [
         grid_map(0, shape, m, (sweep.patch_pixels, box_channels(depth)), sweep.halo)
         for (m, _), sweep in zip(product.phases, sweeps, strict=True)
     ]
+    if raw:
+        maps.append(RowMap(1, (spec.filters, math.prod(spec.weight_shape[1:])), tiling.tile.width))
     add_tiles(
         plan,
         target,

@@ -26,7 +26,7 @@ MOST_TRANSFORMED_POINTS = 1 << 26  # each takes 16 bytes of scratch, and cuFFT m
 FAST_FLOAT64 = (80, 90, 100)  # other cards run it at a small share of float32's rate
 
 # What the transforms cost for each point, in the tiled sum's products of 4-byte values.
-PRODUCTS_PER_POINT = 1200
+PRODUCTS_PER_POINT = 1000
 UNTILED_SLOWDOWN = 8
 
 # A transform's error is at most this share of taps * max|kernel| * max|x|, with room to spare.

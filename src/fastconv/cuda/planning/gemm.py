@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fastconv.core.counting import ceil_div, power_of_two_from
 from fastconv.core.specs.activation import Activation
 from fastconv.cuda.planning.products import DEPTH, Index, Product
-from fastconv.cuda.planning.steps import NULL, PixelMap, Plan, Program, Target, divisor, program
+from fastconv.cuda.planning.steps import NULL, Maps, Plan, Program, Target, divisor, program
 
 PHASES_PER_LAUNCH = 4
 STAGING_WARPS = 4
@@ -151,7 +151,7 @@ def add_tiles(
     shared_bytes: int,
     more_reads: tuple[int, ...] = (),
     more_fields: tuple = (),
-    maps: tuple[PixelMap, ...] = (),
+    maps: Maps = (),
 ) -> None:
     """Add the launches for a product on the slots (a, b, bias, residual, c)."""
     a, b, bias, residual, c = operands

@@ -50,6 +50,17 @@ class PixelMap(NamedTuple):
     channels: int  # of each of those: 16 or 32
 
 
+class RowMap(NamedTuple):
+    """A dense matrix, for the copy engine, which rounds it to TF32. A copy is 32 columns wide."""
+
+    slot: int
+    shape: tuple[int, int]
+    rows: int  # in one copy
+
+
+Maps = tuple[PixelMap | RowMap, ...]
+
+
 class Step(NamedTuple):
     """One kernel launch. Its arguments are `reads`, `writes`, `parameters` and then any `maps`."""
 
@@ -61,7 +72,7 @@ class Step(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     parameters: bytes
-    maps: tuple[PixelMap, ...]
+    maps: Maps
 
 
 class CufftStep(NamedTuple):
@@ -101,7 +112,7 @@ class Plan:
         reads: tuple[int, ...],
         writes: tuple[int, ...],
         parameters: Any,
-        maps: tuple[PixelMap, ...] = (),
+        maps: Maps = (),
     ) -> None:
         grid, block = (size if isinstance(size, tuple) else (size, 1) for size in (grid, block))
         self.steps.append(
