@@ -162,7 +162,7 @@ def test_a_pixel_that_no_window_holds_cannot_leak_through_a_transform(replanned)
 
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
 def test_bytes_do_not_depend_on_the_core_count(algorithm, replanned):
-    x, w = normal(3, 40, 22, 22), normal(72, 40, 3, 3, seed=1)
+    x, w = np.maximum(normal(3, 40, 22, 22), 0), normal(192, 40, 3, 3, seed=1)
     results = []
     for cores in (1, 2, 64):
         replanned(machine, "cores_at_start", lambda cores=cores: cores)

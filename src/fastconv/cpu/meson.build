@@ -17,7 +17,7 @@ loops = {
   'reduction': [],
   'runtime': [],
   'softmax': ['softmax'],
-  'staging': ['gemm', 'move'],
+  'staging': ['gemm', 'move', 'sparse'],
   'sweep': [],
   'thin': [],
   'winograd': ['winograd'],

@@ -15,14 +15,14 @@ class Core(NamedTuple):
 
     lanes: int
     panel: int  # the matrix product's best tile width, in elements
+    sparse_panel: int  # that of the product which skips zeros, or 0 if there is none
     cache: int  # elements that fit one core's L2
     cores: int  # it may shape tasks, but never the order of a sum
 
     @classmethod
     def current(cls, itemsize: int) -> "Core":
-        lanes, vectors = staging.vector_shape(itemsize)
         cache = min(machine.l2_bytes(), 2 << 20) // itemsize
-        return cls(lanes, lanes * vectors, cache, machine.cores_at_start())
+        return cls(*staging.vector_shape(itemsize), cache, machine.cores_at_start())
 
     def panel_for(self, columns: int) -> int:
         """The tile width that cuts `columns` most evenly."""

@@ -29,6 +29,7 @@ class Blocks(NamedTuple):
     panel: int = 1
     parts: int = 1  # of the pixels, that a weight gradient sums apart
     pack_first: bool = False  # all weights are packed once, not by each task
+    sparse: bool = False  # a task looks for zeros in its source, and may skip them
     form: int = 0  # Winograd's
     merge_inputs: bool = False  # Winograd takes all sweeps side by side, as one block of inputs
     merge_outputs: bool = False  # or all phases as one panel
@@ -98,30 +99,49 @@ def _outputs_for_window(p: Problem, core: Core, most: int, multiple: int) -> int
     return even_block(p.outputs, min(most, room), multiple)
 
 
+def _narrowed(p: Problem, blocks: Blocks, tasks: int, multiple: int) -> Blocks:
+    while blocks.tasks(p) < tasks and blocks.outputs > multiple:
+        blocks = blocks._replace(outputs=even_block(p.outputs, blocks.outputs // 2, multiple))
+    return blocks
+
+
+def _may_skip_zeros(p: Problem, core: Core) -> bool:
+    """Listing the other terms has to be repaid by enough of them, and by wide results."""
+    full_panels = core.panel_for(p.outputs) == core.panel
+    wide = full_panels and 0 < core.sparse_panel <= min(p.outputs, core.cache // p.phases)
+    return wide and min(p.inputs, p.grid_pixels) >= 32
+
+
 def indirect(p: Problem, core: Core) -> Blocks:
-    panel = core.panel_for(p.outputs)
-    inputs = _input_block(p, core, 640)
-    outputs = _outputs_for_window(p, core, 256, panel)
+    panel, sparse = core.panel_for(p.outputs), _may_skip_zeros(p, core)
+    unit = core.sparse_panel if sparse else panel
+    inputs = _input_block(p, core, 1024 if sparse else 640)
+    outputs = _outputs_for_window(p, core, 256, unit)
     # Where weights outweigh the image, one tall box uses each panel once, straight from packing.
     heavy = p.weights > core.cache and p.grid_pixels <= 512
     per_pixel = max(1, p.taps) * p.inputs * outputs
     pixels = 512 if heavy else max(192, min(1024, (1 << 21) // per_pixel))
     room = core.cache * (2 if heavy else 1) // 2
     blocks = _with_box(p, Blocks(inputs=inputs, outputs=outputs, panel=panel), pixels, room, False)
-    while blocks.tasks(p) < 8 * core.cores and blocks.outputs > panel:
-        blocks = blocks._replace(outputs=even_block(p.outputs, blocks.outputs // 2, panel))
-    while blocks.tasks(p) < (2 if heavy else 8) * core.cores and blocks.pixels > 96:
+    blocks = _narrowed(p, blocks, 8 * core.cores, unit)
+    while blocks.tasks(p) < (2 if heavy else 8) * core.cores and blocks.pixels > (
+        128 if sparse else 96
+    ):
         blocks = _with_box(p, blocks, blocks.pixels // 2, room, False)
-    return blocks._replace(pack_first=blocks.boxes(p) > 2)
+    blocks = _narrowed(p, blocks, 2 * core.cores, panel)  # idle cores cost more than zeros do
+    return blocks._replace(pack_first=blocks.boxes(p) > 2, sparse=sparse and blocks.outputs >= unit)
 
 
 def indirect_gradient(p: Problem, core: Core) -> Blocks:
     panel = core.panel_for(p.outputs)
-    inputs = _input_block(p, core, 128 if p.taps_per_sweep == 1 else 600)
-    outputs = even_block(p.outputs, core.cache // 4 // (inputs * p.taps_per_sweep), panel)
-    blocks = Blocks(inputs=inputs, outputs=panel, panel=panel)
+    # Looking for zeros takes a transpose too, which only a larger share repays.
+    sparse = p.taps == 1 and _may_skip_zeros(p, core) and min(2 * p.inputs, p.outputs) >= 256
+    inputs = _input_block(p, core, 600 if p.taps_per_sweep > 1 else 256 if sparse else 128)
+    unit = core.sparse_panel if sparse else panel
+    outputs = even_block(p.outputs, core.cache // 4 // (inputs * p.taps_per_sweep), unit)
+    blocks = Blocks(inputs=inputs, outputs=panel, panel=panel, sparse=sparse)
     blocks = _with_box(p, blocks, _LONGEST_SUM, core.cache // 2, False)
-    blocks = blocks._replace(outputs=min(outputs, even_block(p.outputs, 256, panel)))
+    blocks = blocks._replace(outputs=min(outputs, even_block(p.outputs, 256, unit)))
     blocks = with_parts(p, blocks, blocks.boxes(p), ceil_div(768, blocks.pixels))
     if p.rows.grid == p.batch == 1:  # one long row can be cut into equal parts
         cols = ceil_div(p.cols.grid, round_up(blocks.boxes(p), blocks.parts))

@@ -4,6 +4,7 @@ Vectors run along output channels. Nothing is unfolded: a row is a pixel, read w
 """
 
 from libc.stdint cimport int64_t
+from libc.string cimport memset
 
 from fastconv.cpu.loops.layer cimport (
     Box, Correlator, Job, Sweep, Window, box_at, box_region, close_window, epilogue_at,
@@ -14,13 +15,27 @@ from fastconv.cpu.loops.micro cimport fc_gemm, fc_wishlist, running_sum
 from fastconv.cpu.loops.reduction cimport Share, WeightGradient
 from fastconv.cpu.loops.runtime cimport ceil_div, round_up
 from fastconv.cpu.loops.staging cimport (
-    Region, View, clear_wishes, copy_region, count_by, packed_pixels, read_region, stage, view_of,
-    wish_for, wish_for_view,
+    Region, View, all_inside, clear_wishes, copy_region, count_by, packed_pixels, read_region,
+    stage, view_of, wish_for, wish_for_view,
 )
 
 
 cdef enum:
     CROWDING_STRIDE = 1024  # pixels further apart than this share too few sets of the L2 cache
+
+
+cdef struct Step:  # one block of inputs under one pair of sweeps, for all of a task's outputs
+    const Sweep *down
+    const Sweep *across
+    int64_t group, input, inputs, output, outputs
+    int64_t offset, nbytes  # of its weights, within a packed panel
+    bint first, last
+    int64_t source  # not zero, and equal for steps that read the same pixels and channels
+
+
+cdef struct Listed:  # what a thread's scratch holds, noted at its start
+    int64_t source
+    bint sparse
 
 
 cdef int64_t list_pixels(
@@ -77,15 +92,65 @@ cdef void wish_for_source(
     )
 
 
-cdef void wish_for_weights(
-    const Job *job, fc_wishlist *wishlist, const Sweep *down, const Sweep *across, int64_t group,
-    int64_t input, int64_t output,
+cdef int64_t aim_at_weights(
+    const Job *job, fc_gemm *gemm, const Step *step, int64_t start, char *scratch
 ) noexcept nogil:
+    """For the task's outputs from `start` on. Returns the distance between their panels."""
+    cdef int64_t panel = job.blocks.panel, number, input = step.input
+    cdef int64_t output = step.output + start, end = output + gemm.columns
+    cdef bint more_outputs = start + gemm.columns < step.outputs
+    if job.packed:
+        number = step.group * ceil_div(job.outputs, panel) + output // panel
+        gemm.b, gemm.ahead_bytes = job.packed + number * job.packed_panel + step.offset, step.nbytes
+        gemm.ahead = gemm.b + ceil_div(gemm.columns, panel) * job.packed_panel
+        if not more_outputs and step.offset + step.nbytes < job.packed_panel:
+            gemm.ahead = gemm.b - start // panel * job.packed_panel + step.nbytes
+        return job.packed_panel
+    gemm.b = scratch + job.scratch.weights
+    for number in range(ceil_div(gemm.columns, panel)):
+        pack_block(
+            job, <char *>gemm.b + number * step.nbytes, step.down, step.across, step.group,
+            input, step.inputs, output + number * panel,
+        )
+    if not more_outputs:
+        input = (input + step.inputs) % job.inputs
+        end = step.output if input else end
+    clear_wishes(gemm.wishlist)
     wish_for_view(
-        &job.tools, wishlist, filter_view(&job.filters, down, across, group, input, output),
-        down.taps, across.taps, min(job.blocks.inputs, job.inputs - input),
-        min(job.blocks.panel, job.outputs - output),
+        &job.tools, gemm.wishlist,
+        filter_view(&job.filters, step.down, step.across, step.group, input, end),
+        step.down.taps, step.across.taps, min(job.blocks.inputs, job.inputs - input),
+        min(max(gemm.columns, panel), job.outputs - end),
     )
+    return step.nbytes
+
+
+cdef void multiply_panels(
+    const Job *job, fc_gemm *gemm, const Step *step, const Window *window, char *results,
+    char *scratch,
+) noexcept nogil:
+    cdef char *terms = scratch + job.scratch.terms
+    cdef Listed *listed = <Listed *>scratch
+    # A thread's next task is usually the same box's next outputs.
+    if job.blocks.sparse and listed.source != step.source:
+        listed[0] = Listed(step.source, job.tools.sparse.list_terms(gemm, terms))
+    cdef bint sparse = listed.sparse
+    cdef int64_t start = 0, left, panel_bytes
+    while start < step.outputs:
+        left = step.outputs - start
+        sparse &= left >= job.tools.sparse.columns
+        gemm.columns = job.tools.sparse.columns if sparse else min(job.blocks.panel, left)
+        panel_bytes = aim_at_weights(job, gemm, step, start, scratch)
+        gemm.c = results + start * job.tools.item
+        gemm.epilogue = epilogue_at(
+            job, window, gemm.c, window.region.channel + start, step.first, step.last
+        )
+        if not sparse:
+            job.tools.gemm.multiply(gemm)
+        elif not job.tools.sparse.multiply(gemm, panel_bytes, terms):
+            sparse = False
+            continue
+        start += gemm.columns
 
 
 cdef void wish_for_task(const Job *job, fc_wishlist *wishlist, int64_t index) noexcept nogil:
@@ -111,8 +176,7 @@ cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
     cdef int64_t blocks = ceil_div(job.outputs, job.blocks.outputs)
     cdef int64_t group = index // blocks % job.groups, output = index % blocks * job.blocks.outputs
     cdef int64_t outputs = min(job.blocks.outputs, job.outputs - output)
-    cdef int64_t channel = group * job.outputs + output, panels = ceil_div(outputs, panel)
-    cdef int64_t first_panel = group * ceil_div(job.outputs, panel) + output // panel
+    cdef int64_t channel = group * job.outputs + output
     cdef int64_t input_blocks = ceil_div(job.inputs, job.blocks.inputs)
     cdef int64_t box_index = index // (blocks * job.groups)
     cdef Box box = box_at(job, box_index), part
@@ -124,14 +188,16 @@ cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
     cdef fc_gemm gemm
     gemm.wishlist = &wishlist
     gemm.b_segments, gemm.b_step, gemm.c_rows, gemm.ahead_bytes = NULL, panel * item, c_rows, 0
-    cdef int64_t pair, block, input, inputs, number, block_bytes, packed_offset = 0
+    cdef int64_t pair, block, input, inputs, block_bytes, packed_offset = 0
+    cdef int64_t pairs = job.row_sweep_count * job.col_sweep_count
+    cdef Step step
     cdef const Sweep *down
     cdef const Sweep *across
     cdef Region target
     cdef View results
     cdef bint first, last
 
-    for pair in range(job.row_sweep_count * job.col_sweep_count):
+    for pair in range(pairs):
         down = job.row_sweeps + pair // job.col_sweep_count
         across = job.col_sweeps + pair % job.col_sweep_count
         first, last = down.first and across.first, down.last and across.last
@@ -164,38 +230,12 @@ cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
                 )
             elif pair == 0:
                 wish_for_task(job, &wishlist, index + 1)
-            for number in range(panels):
-                if job.packed:
-                    gemm.b = (
-                        job.packed + (first_panel + number) * job.packed_panel
-                        + packed_offset - block_bytes
-                    )
-                    gemm.ahead, gemm.ahead_bytes = gemm.b + job.packed_panel, block_bytes
-                    if number == panels - 1 and packed_offset < job.packed_panel:
-                        gemm.ahead = job.packed + first_panel * job.packed_panel + packed_offset
-                else:
-                    gemm.b = scratch + job.scratch.weights
-                    pack_block(
-                        job, <char *>gemm.b, down, across, group, input, inputs,
-                        output + number * panel,
-                    )
-                    clear_wishes(&wishlist)
-                    if number + 1 < panels or block + 1 == input_blocks:
-                        wish_for_weights(
-                            job, &wishlist, down, across, group, input * (number + 1 < panels),
-                            output + (number + 1) * panel,
-                        )
-                    else:
-                        wish_for_weights(
-                            job, &wishlist, down, across, group, input + inputs, output
-                        )
-                gemm.c = results.data + number * panel * item
-                gemm.columns = min(panel, outputs - number * panel)
-                gemm.epilogue = epilogue_at(
-                    job, &window, gemm.c, channel + number * panel, first and block == 0,
-                    last and block + 1 == input_blocks,
-                )
-                job.tools.gemm.multiply(&gemm)
+            step = Step(
+                down, across, group, input, inputs, output, outputs, packed_offset - block_bytes,
+                block_bytes, first and block == 0, last and block + 1 == input_blocks,
+                (index // blocks * pairs + pair) * input_blocks + block + 1,
+            )
+            multiply_panels(job, &gemm, &step, &window, results.data, scratch)
     close_window(job, &window)
 
 
@@ -209,31 +249,90 @@ cdef class IndirectCorrelator(Correlator):
         job.scratch.a_rows = self.reserve(blocks.pixels * 8)
         job.scratch.c_rows = self.reserve(blocks.pixels * 8)
         job.scratch.segments = self.reserve(taps * 8)
-        job.scratch.weights = self.reserve(taps * blocks.inputs * blocks.panel * item)
+        columns = job.tools.sparse.columns if blocks.sparse else blocks.panel
+        job.scratch.weights = self.reserve(taps * blocks.inputs * columns * item)
+        if blocks.sparse:
+            job.scratch.terms = self.reserve(
+                job.tools.sparse.scratch_bytes(blocks.pixels, taps, blocks.inputs)
+            )
         job.scratch.source = self.reserve(blocks.source_pixels(problem) * blocks.inputs * item)
         if not job.target.channels_last:
             job.scratch.target = self.reserve(blocks.target_pixels(problem) * blocks.outputs * item)
         self.plan_packing()
 
 
+cdef void aim_at_pixels(
+    const Job *job, fc_gemm *gemm, const Share *share, Region source, Region target, char *scratch
+) noexcept nogil:
+    """Here a row is a tap of an input channel, and the sum runs over a box's pixels."""
+    cdef int64_t *a_rows = <int64_t *>gemm.a_rows
+    cdef int64_t *segments = <int64_t *>gemm.a_segments
+    cdef int64_t item = job.tools.item, tap, channel, row
+    cdef View pixels = packed_pixels(scratch + job.scratch.source, source, job.pitch, item)
+    if job.blocks.sparse:  # zeros are looked for along planes
+        pixels = packed_pixels(pixels.data, source, item, job.source_plane)
+        memset(pixels.data, 0, 0 if all_inside(&job.source, source) else share.inputs * pixels.c)
+        stage(&job.tools, pixels, &job.source, source, True)
+    elif job.source.view.x * source.cols.step <= CROWDING_STRIDE:
+        pixels = read_region(&job.tools, &job.source, source, pixels.data, job.pitch)
+    else:
+        stage(&job.tools, pixels, &job.source, source, False)
+    for tap in range(list_taps(segments, pixels, share.down, share.across, share.across.taps)):
+        for channel in range(share.inputs):
+            a_rows[tap * share.inputs + channel] = segments[tap] + channel * pixels.c
+    gemm.a, gemm.a_step = pixels.data, share.across.advance * pixels.x
+    gemm.depth, row = target.cols.count, share.down.advance * pixels.y
+    target.cols.count = 1
+    if gemm.depth * gemm.a_step == row:
+        gemm.depth, target.rows.count = gemm.depth * target.rows.count, 1
+    if target.rows.count == 1 and gemm.depth * gemm.a_step == pixels.n:
+        gemm.depth, target.images = gemm.depth * target.images, 1
+    gemm.segments = list_pixels(segments, target, pixels.n, row, 0)
+
+
+cdef void aim_at_gradient(
+    const Job *job, fc_gemm *gemm, const Share *share, Region target, int64_t start,
+    int64_t next_box,
+) noexcept nogil:
+    """Pack the share's outputs from `start` on, and wish for what follows them."""
+    cdef Region columns = target
+    cdef int64_t width = max(gemm.columns, job.blocks.panel), end = start + gemm.columns
+    columns.channel, columns.channels = target.channel + start, gemm.columns
+    gemm.b_step = round_up(gemm.columns, job.tools.gemm.lanes) * job.tools.item
+    copy_region(
+        &job.tools, packed_pixels(<char *>gemm.b, columns, gemm.b_step, job.tools.item),
+        view_of(&job.target.view, columns), columns,
+    )
+    clear_wishes(gemm.wishlist)
+    if end < share.outputs:
+        columns.channel, columns.channels = target.channel + end, min(width, share.outputs - end)
+        wish_for(&job.tools, gemm.wishlist, &job.target, columns)
+    elif next_box:
+        wish_for(&job.tools, gemm.wishlist, &job.target, target_region(
+            job, box_at(job, next_box), share.down, share.across, target.channel,
+            min(width, share.outputs),
+        ))
+        wish_for_source(
+            job, gemm.wishlist, next_box, share.down, share.across,
+            share.group * job.inputs + share.input, share.inputs,
+        )
+
+
 cdef int sum_boxes(
     const Job *job, const Share *share, int64_t first, int64_t end, char *scratch
 ) noexcept nogil:
-    """Here a row is a tap of an input channel, and the sum runs over a box's pixels."""
-    cdef int64_t item = job.tools.item, panel = job.blocks.panel, index, number, tap, channel
-    cdef int64_t *a_rows = <int64_t *>(scratch + job.scratch.a_rows)
+    cdef int64_t item = job.tools.item, wide = job.tools.sparse.columns, index, start
     cdef int64_t *c_rows = <int64_t *>(scratch + job.scratch.c_rows)
-    cdef int64_t *segments = <int64_t *>(scratch + job.scratch.segments)
-    cdef int64_t taps = share.down.taps * share.across.taps, start, row
+    cdef char *terms = scratch + job.scratch.terms
+    cdef bint sparse
     cdef Box box
-    cdef Region target, source, lines, columns
-    cdef View pixels
+    cdef Region target, source
     cdef fc_wishlist wishlist
     cdef fc_gemm gemm
-    gemm.wishlist = &wishlist
-    gemm.rows, gemm.a_rows, gemm.c_rows = taps * share.inputs, a_rows, c_rows
-    gemm.a_segments, gemm.b_segments, gemm.b = segments, NULL, scratch + job.scratch.target
-    gemm.ahead_bytes = 0
+    gemm.rows = share.down.taps * share.across.taps * share.inputs
+    gemm.a_rows, gemm.c_rows = <int64_t *>(scratch + job.scratch.a_rows), c_rows
+    gemm.a_segments, gemm.b_segments = <int64_t *>(scratch + job.scratch.segments), NULL
+    gemm.b, gemm.ahead_bytes, gemm.wishlist = scratch + job.scratch.target, 0, &wishlist
     count_by(c_rows, gemm.rows, share.row)
     for index in range(first, end):
         box = box_at(job, index)
@@ -244,49 +343,18 @@ cdef int sum_boxes(
             box, target, share.down, share.across, share.group * job.inputs + share.input,
             share.inputs,
         )
-        if job.source.view.x * source.cols.step <= CROWDING_STRIDE:
-            pixels = read_region(
-                &job.tools, &job.source, source, scratch + job.scratch.source, job.pitch
-            )
-        else:
-            pixels = packed_pixels(scratch + job.scratch.source, source, job.pitch, item)
-            stage(&job.tools, pixels, &job.source, source, False)
-        list_taps(segments, pixels, share.down, share.across, share.across.taps)
-        for tap in range(taps):
-            for channel in range(share.inputs):
-                a_rows[tap * share.inputs + channel] = segments[tap] + channel * item
-        gemm.a, gemm.a_step = pixels.data, share.across.advance * pixels.x
-        lines, gemm.depth, row = target, target.cols.count, share.down.advance * pixels.y
-        lines.cols.count = 1
-        if gemm.depth * gemm.a_step == row:
-            gemm.depth, lines.rows.count = gemm.depth * lines.rows.count, 1
-        gemm.segments = list_pixels(segments, lines, pixels.n, row, 0)
-        for number in range(ceil_div(share.outputs, panel)):
-            start, columns = number * panel, target
-            columns.channel += start
-            gemm.columns = columns.channels = min(panel, share.outputs - start)
-            gemm.b_step = round_up(gemm.columns, job.tools.gemm.lanes) * item
-            copy_region(
-                &job.tools, packed_pixels(<char *>gemm.b, columns, gemm.b_step, item),
-                view_of(&job.target.view, columns), columns,
-            )
-            clear_wishes(&wishlist)
-            if start + panel < share.outputs:
-                columns.channel += panel
-                columns.channels = min(panel, share.outputs - start - panel)
-                wish_for(&job.tools, &wishlist, &job.target, columns)
-            elif index + 1 < end:
-                wish_for(&job.tools, &wishlist, &job.target, target_region(
-                    job, box_at(job, index + 1), share.down, share.across, target.channel,
-                    min(panel, share.outputs),
-                ))
-                wish_for_source(
-                    job, &wishlist, index + 1, share.down, share.across, source.channel,
-                    share.inputs,
-                )
+        aim_at_pixels(job, &gemm, share, source, target, scratch)
+        start, gemm.b_step = 0, wide * item
+        sparse = job.blocks.sparse and job.tools.sparse.list_terms(&gemm, terms)
+        while start < share.outputs:
+            sparse &= share.outputs - start >= wide
+            gemm.columns = wide if sparse else min(job.blocks.panel, share.outputs - start)
+            aim_at_gradient(job, &gemm, share, target, start, index + 1 if index + 1 < end else 0)
             gemm.c = share.sums + start * item
             gemm.epilogue = running_sum(gemm.c, index == first)
-            job.tools.gemm.multiply(&gemm)
+            if not (sparse and job.tools.sparse.multiply(&gemm, job.blocks.panel * item, terms)):
+                job.tools.gemm.multiply(&gemm)
+            start += gemm.columns
     return 1
 
 
@@ -302,5 +370,13 @@ cdef class IndirectWeightGradient(WeightGradient):
         job.scratch.a_rows = self.reserve(taps * blocks.inputs * 8)
         job.scratch.c_rows = self.reserve(taps * blocks.inputs * 8)
         job.scratch.segments = self.reserve(max(taps, blocks.images * blocks.rows) * 8)
-        job.scratch.source = self.reserve(blocks.source_pixels(problem) * job.pitch)
-        job.scratch.target = self.reserve(blocks.pixels * blocks.panel * item)
+        job.source_plane = round_up(blocks.pixels * item, 64) | 64
+        job.scratch.source = self.reserve(
+            max(blocks.source_pixels(problem) * job.pitch, blocks.inputs * job.source_plane)
+        )
+        columns = job.tools.sparse.columns if blocks.sparse else blocks.panel
+        job.scratch.target = self.reserve(blocks.pixels * columns * item)
+        if blocks.sparse:
+            job.scratch.terms = self.reserve(
+                job.tools.sparse.scratch_bytes(blocks.inputs, 1, blocks.pixels)
+            )

@@ -14,7 +14,7 @@ cdef struct Sweep:  # fastconv.cpu.conv.problem.Sweep
 
 cdef struct Blocks:  # fastconv.cpu.conv.blocking.Blocks
     int64_t images, rows, cols, groups, inputs, outputs, panel, parts, form
-    bint pack_first, merge_inputs, merge_outputs
+    bint pack_first, sparse, merge_inputs, merge_outputs
 
 
 cdef struct Filters:
@@ -24,7 +24,7 @@ cdef struct Filters:
 
 cdef struct Scratch:  # offsets into a thread's scratch
     int64_t source, target, weights, spectra, products, sums, a_rows, c_rows, segments, b_segments
-    int64_t packed
+    int64_t packed, terms
 
 
 cdef struct Job:

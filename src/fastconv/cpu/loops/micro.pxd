@@ -75,6 +75,16 @@ cdef extern from "micro/move.h" nogil:
     const fc_move_table *fc_move_kernels(int isa, int itemsize)
 
 
+cdef extern from "micro/sparse.h" nogil:
+    ctypedef struct fc_sparse_table:
+        int columns
+        int64_t (*scratch_bytes)(int64_t, int64_t, int64_t) noexcept nogil
+        int (*list_terms)(const fc_gemm *, char *) noexcept nogil
+        int (*multiply)(const fc_gemm *, int64_t, char *) noexcept nogil
+
+    const fc_sparse_table *fc_sparse_kernels(int isa, int itemsize)
+
+
 cdef extern from "micro/winograd.h" nogil:
     ctypedef struct fc_spectra:
         char *data

@@ -1,10 +1,13 @@
 from libc.stdint cimport int64_t
 
-from fastconv.cpu.loops.micro cimport fc_gemm_table, fc_move_table, fc_patch, fc_wishlist
+from fastconv.cpu.loops.micro cimport (
+    fc_gemm_table, fc_move_table, fc_patch, fc_sparse_table, fc_wishlist,
+)
 
 
 cdef struct Tools:
     const fc_gemm_table *gemm
+    const fc_sparse_table *sparse
     const fc_move_table *move
     int64_t item  # bytes in an element
 

@@ -5,7 +5,9 @@ Padding and memory order are settled here, in cache, so no algorithm copies a wh
 
 from libc.string cimport memset
 
-from fastconv.cpu.loops.micro cimport FC_MOST_WISHES, fc_gemm_kernels, fc_lines, fc_move_kernels
+from fastconv.cpu.loops.micro cimport (
+    FC_MOST_WISHES, fc_gemm_kernels, fc_lines, fc_move_kernels, fc_sparse_kernels,
+)
 from fastconv.cpu.loops.runtime cimport active_isa, ceil_div
 
 
@@ -18,14 +20,17 @@ cdef struct Stride:
 
 
 def vector_shape(int itemsize):
-    """Elements in a vector, and vectors in the matrix product's best tile width."""
+    """Elements in a vector, in the dense product's best tile width, and in the sparse one's."""
     cdef Tools tools = active_tools(itemsize)
-    return tools.gemm.lanes, tools.gemm.panel_vectors
+    return tools.gemm.lanes, tools.gemm.lanes * tools.gemm.panel_vectors, tools.sparse.columns
 
 
 cdef Tools active_tools(int itemsize) noexcept:
     cdef int isa = active_isa()
-    return Tools(fc_gemm_kernels(isa, itemsize), fc_move_kernels(isa, itemsize), itemsize)
+    return Tools(
+        fc_gemm_kernels(isa, itemsize), fc_sparse_kernels(isa, itemsize),
+        fc_move_kernels(isa, itemsize), itemsize,
+    )
 
 
 cdef inline int add_axis(

@@ -3,16 +3,14 @@
 #include "gemm.h"
 
 /* More than 8 rows would run out of registers for their addresses. */
-enum { MAX_ROWS = 8, MAX_VECTORS = 4, CACHE_LINE = 64 };
+enum { MAX_ROWS = 8, MAX_VECTORS = 4 };
 
 /* A ROUND of terms prefetches two lines. It is long enough that the loop's own instructions do not
  * slow the multipliers, even when another thread shares the core's decoder. */
 #if VEC_REGISTERS == 32
-#define PANEL_VECTORS 4
 #define ROUND 2
 #define TILE_ROWS(vectors) ((vectors) == 4 ? 6 : 8)
 #else
-#define PANEL_VECTORS 2
 #define ROUND 4
 #define TILE_ROWS(vectors) ((vectors) == 1 ? 8 : (vectors) == 2 ? 6 : (vectors) == 3 ? 3 : 2)
 #endif

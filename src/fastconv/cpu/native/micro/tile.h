@@ -20,6 +20,8 @@ typedef struct {
 
 #ifdef VEC_LANES
 #define ITEM ((int64_t)sizeof(real))
+#define CACHE_LINE 64
+#define PANEL_VECTORS (VEC_REGISTERS / 8) /* the width of packed weights */
 
 /* Keeps a running address in one register. Compilers otherwise work out every address of an
  * unrolled loop in advance, and spill them. */

@@ -10,6 +10,11 @@
  *   vec_store_partial(p, v, n)     neither touches memory past those lanes
  *   vec_permute(v, lanes)          lane i is v[lanes[i]]
  *   vec_transpose(rows)            VEC_LANES vectors, in place
+ *
+ * One that defines VEC_COMPRESSES also has:
+ *
+ *   vec_nonzero(v)                 a bit for each lane that is not zero, as a NaN is not
+ *   vec_compress(v, bits)          those lanes, moved to the front
  */
 #pragma once
 

@@ -1,0 +1,176 @@
+#include "../simd/vec.h"
+
+#include "sparse.h"
+
+#ifdef VEC_COMPRESSES
+
+/* A tile is one row of VECTORS sums. Each product then needs a load of its own, so the rows take
+ * turns at a BLOCK of b's rows, which stays in the first-level cache. */
+enum { VECTORS = 8, BLOCK = (24 << 10) / (VECTORS * VEC_BYTES), WISHES = 12 };
+
+/* Below these, or with more than 5 terms in 8 left, the dense product is as quick. */
+enum { FEWEST_ROWS = 24, SHORTEST_SEGMENT = 32, SAMPLING_STEP = 7 };
+
+/* By block, then row: the values that are not zero, and where their rows lie in the block of b. */
+typedef struct {
+    vec *sums;
+    int32_t *ends, *places;
+    real *values;
+} lists;
+
+FC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+
+FC_INLINE lists lists_in(char *scratch, int64_t rows, int64_t segments, int64_t depth)
+{
+    lists l = {.sums = (vec *)scratch};
+    l.ends = (int32_t *)(l.sums + rows * VECTORS);
+    l.places = l.ends + rows * segments * ((depth + BLOCK - 1) / BLOCK);
+    l.values = (real *)(l.places + rows * segments * depth + VEC_LANES);
+    return l;
+}
+
+static int64_t scratch_bytes(int64_t rows, int64_t segments, int64_t depth)
+{
+    const int64_t words = rows * segments * ((depth + BLOCK - 1) / BLOCK + 2 * depth);
+    return rows * VECTORS * VEC_BYTES + words * ITEM + 2 * VEC_BYTES;
+}
+
+FC_INLINE const real *terms_at(const fc_gemm *g, int64_t row, int64_t segment)
+{
+    return at(g->a, g->a_rows[row] + g->a_segments[segment]);
+}
+
+static int has_enough_zeros(const fc_gemm *g)
+{
+    int64_t seen = 0, left = 0;
+    for (int64_t row = 0; row < g->rows; row += SAMPLING_STEP)
+        for (int64_t segment = 0; segment < g->segments; segment++, seen += g->depth) {
+            const real *terms = terms_at(g, row, segment);
+            FOR_EACH_VECTOR(k, n, g->depth,
+                            left += __builtin_popcount(vec_nonzero(vec_load_upto(terms + k, n))));
+        }
+    return 8 * left <= 5 * seen;
+}
+
+FC_INLINE int32_t append(lists l, int32_t count, vec terms, ivec *places, int32_t step)
+{
+    const unsigned kept = vec_nonzero(terms);
+    vec_store(l.values + count, vec_compress(terms, kept));
+    vec_store((real *)(l.places + count), vec_compress((vec)*places, kept));
+    *places += step * VEC_LANES;
+    return count + __builtin_popcount(kept);
+}
+
+static int list_terms(const fc_gemm *g, char *scratch)
+{
+    const int small = g->rows < FEWEST_ROWS || g->depth < SHORTEST_SEGMENT || !g->segments;
+    if (small || !has_enough_zeros(g))
+        return 0;
+    lists l = lists_in(scratch, g->rows, g->segments, g->depth);
+    const int32_t step = (int32_t)g->b_step;
+    int32_t count = 0;
+    ivec first_places;
+    for (int lane = 0; lane < VEC_LANES; lane++)
+        first_places[lane] = lane * step;
+    for (int64_t segment = 0; segment < g->segments; segment++)
+        for (int64_t first = 0; first < g->depth; first += BLOCK) {
+            const int64_t length = smaller(BLOCK, g->depth - first);
+            for (int64_t row = 0; row < g->rows; row++) {
+                const real *terms = terms_at(g, row, segment) + first;
+                ivec places = first_places;
+                FOR_EACH_VECTOR(k, lanes, length,
+                                count = append(l, count, vec_load_upto(terms + k, lanes), &places,
+                                               step));
+                *l.ends++ = count;
+            }
+        }
+    return 1;
+}
+
+#define FOR_EACH_SUM(statement) FC_UNROLL for (int j = 0; j < VECTORS; j++) { statement; }
+
+FC_INLINE void add_term(vec sums[VECTORS], vec a, const char *b, int64_t panel_bytes)
+{
+    FC_UNROLL
+    for (int j = 0; j < VECTORS; j += PANEL_VECTORS, b += panel_bytes) {
+        OPAQUE(b);
+        FC_UNROLL
+        for (int i = 0; i < PANEL_VECTORS; i++)
+            sums[j + i] = vec_fma(a, vec_load(at(b, i * VEC_BYTES)), sums[j + i]);
+    }
+}
+
+/* Also brings the block into the first-level cache. */
+FC_INLINE int is_finite(const char *b, int64_t length, int64_t step, int64_t panel_bytes)
+{
+    vec sums[VECTORS], total = vec_zero();
+    FOR_EACH_SUM(sums[j] = vec_zero())
+    for (int64_t k = 0; k < length; k++)
+        add_term(sums, vec_zero(), b + k * step, panel_bytes);
+    FOR_EACH_SUM(total += sums[j])
+    return !vec_nonzero(total);
+}
+
+FC_INLINE void store_row(const fc_epilogue *epilogue, vec sums[VECTORS], char *c, int64_t offset)
+{
+    if (epilogue->bias)
+        FOR_EACH_SUM(sums[j] += vec_load(at(epilogue->bias, j * VEC_BYTES)))
+    if (epilogue->addend)
+        FOR_EACH_SUM(sums[j] += vec_load(at(epilogue->addend, offset + j * VEC_BYTES)))
+    const vec low = vec_splat((real)epilogue->low), high = vec_splat((real)epilogue->high);
+    real *results = (real *)(c + offset);
+    FOR_EACH_SUM(vec_store(results + j * VEC_LANES, vec_min(high, vec_max(low, sums[j]))))
+}
+
+/* Prefetches one row's share of the next block of b, and of the wish list. */
+FC_INLINE void fetch_share(const fc_gemm *g, const char *coming, int64_t first, int64_t end,
+                           int64_t panel_bytes)
+{
+    for (int64_t k = first; k < end; k++) {
+        FC_UNROLL
+        for (int j = 0; j < VECTORS; j += CACHE_LINE / VEC_BYTES)
+            __builtin_prefetch(coming + k * g->b_step + j / PANEL_VECTORS * panel_bytes +
+                                   j % PANEL_VECTORS * VEC_BYTES,
+                               0, 2);
+    }
+    if (fc_has_wishes(g->wishlist))
+        for (fc_fetch wish = fc_take_wish(g->wishlist, WISHES); wish.line <= wish.last;
+             wish.line += wish.step)
+            __builtin_prefetch(wish.line, 0, 2);
+}
+
+static int multiply(const fc_gemm *product, int64_t panel_bytes, char *scratch)
+{
+    const fc_gemm g = *product; /* a copy, which stores to c cannot alias */
+    lists l = lists_in(scratch, g.rows, g.segments, g.depth);
+    const int64_t terms = g.segments * g.depth, share = (BLOCK + g.rows - 1) / g.rows;
+    int32_t term = 0;
+    for (int64_t done = 0, length; done < terms; done += length) {
+        length = smaller(BLOCK, g.depth - done % g.depth);
+        const int last = done + length == terms;
+        const char *b = g.b + done * g.b_step, *coming = last ? g.ahead : b + length * g.b_step;
+        const int64_t wanted = g.ahead_bytes ? BLOCK : 0;
+        if (!is_finite(b, length, g.b_step, panel_bytes))
+            return 0;
+        for (int64_t row = 0; row < g.rows; row++) {
+            vec sums[VECTORS], *kept = l.sums + row * VECTORS;
+            fetch_share(&g, coming, row * share, smaller((row + 1) * share, wanted), panel_bytes);
+            if (done)
+                FOR_EACH_SUM(sums[j] = kept[j])
+            else
+                FOR_EACH_SUM(sums[j] = vec_zero())
+            for (const int32_t end = *l.ends++; term < end; term++)
+                add_term(sums, vec_splat(l.values[term]), b + l.places[term], panel_bytes);
+            if (last)
+                store_row(&g.epilogue, sums, g.c, g.c_rows[row]);
+            else
+                FOR_EACH_SUM(kept[j] = sums[j])
+        }
+    }
+    return 1;
+}
+
+FC_DEFINE_TABLE(sparse) = {VECTORS * VEC_LANES, scratch_bytes, list_terms, multiply};
+#else
+FC_DEFINE_TABLE(sparse) = {0};
+#endif

@@ -1,0 +1,19 @@
+/* The product of gemm.h without the terms whose `a` is zero, as half of them are after a ReLU.
+ *
+ * The other terms are added in the same order, so the results are those of the dense product. */
+#pragma once
+
+#include "gemm.h"
+
+typedef struct {
+    int columns; /* of one product; 0 where there are no such kernels */
+    int64_t (*scratch_bytes)(int64_t rows, int64_t segments, int64_t depth);
+    /* Lists a's terms in `scratch`, unless too few are zero. Needs a_step to be one element, and
+     * no b_segments. */
+    int (*list_terms)(const fc_gemm *, char *scratch);
+    /* b is panels of the dense product's best width, `panel_bytes` apart, and `ahead` is the next
+     * product's. Returns 0, with c untouched, if b holds what would turn a zero into a NaN. */
+    int (*multiply)(const fc_gemm *, int64_t panel_bytes, char *scratch);
+} fc_sparse_table;
+
+FC_DECLARE_TABLES(sparse)
