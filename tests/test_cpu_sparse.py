@@ -50,7 +50,7 @@ def both_ways(isa, monkeypatch):
 
 
 def rectified(*shape, seed=0):
-    return np.maximum(normal(*shape, seed=seed), 0)
+    return np.maximum(normal(*shape, seed=seed) - 0.6, 0)
 
 
 @pytest.mark.parametrize("last", [False, True])

@@ -125,22 +125,25 @@ DEVICE void slide(T (&sums)[RUN], const T* image, const T* taps, int height, int
     }
 }
 
-KERNEL(256, 2) filter_tiles(const T* x, const T* kernel, const double* planes, const float* peaks,
-                            T* y, PARAMETERS Filter p) {
+template <bool ESTIMATED>
+DEVICE void filter_tile(const T* x, const T* kernel, Estimates estimates, T* y, const Filter& p) {
     int image = blockIdx.x;
     const int left = p.cols.tiles.peel(image) * TILE_COLS,
               top = p.rows.tiles.peel(image) * TILE_ROWS;
     x += (long long)image * p.rows.size * p.cols.size;
     T *taps = (T*)shared_memory(), *staged = taps + PATCH * PATCH;
     const int col = threadIdx.x % TILE_COLS, row = threadIdx.x / TILE_COLS * RUN;
-    y += ((long long)image * p.rows.out + top + row) * p.cols.out + left + col;
-    const int results = left + col < p.cols.out ? min(p.rows.out - top - row, RUN) : 0;
+    const auto result = [&](int i) -> T& {
+        return y[((long long)image * p.rows.out + top + row + i) * p.cols.out + left + col];
+    };
+    const auto exists = [&](int i) {
+        return top + row + i < p.rows.out && left + col < p.cols.out;
+    };
     await_earlier_kernels();
-    if (planes) {
+    if constexpr (ESTIMATED) {
         bool trusted = true;
-        _Pragma("unroll 4") for (int i = 0; i < results; i++) {
-            trusted &= Estimates{planes, peaks}.give(p, x, kernel, image, top + row + i, left + col,
-                                                     y[(long long)i * p.cols.out]);
+        _Pragma("unroll 4") for (int i = 0; i < RUN && exists(i); i++) {
+            trusted &= estimates.give(p, x, kernel, image, top + row + i, left + col, result(i));
         }
         if (!__syncthreads_or(!trusted)) return;
     }
@@ -180,7 +183,18 @@ KERNEL(256, 2) filter_tiles(const T* x, const T* kernel, const double* planes, c
             __syncthreads();
         }
     }
-    EACH(i, RUN) if (i < results) y[(long long)i * p.cols.out] = totals[i];
+    EACH(i, RUN) if (exists(i)) result(i) = totals[i];
+}
+
+// Two kernels, since the estimates take registers that the plain sum needs.
+KERNEL(256, 2) filter_tiles(const T* x, const T* kernel, const double* planes, const float* peaks,
+                            T* y, PARAMETERS Filter p) {
+    filter_tile<false>(x, kernel, {planes, peaks}, y, p);
+}
+
+KERNEL(256, 2) repair_tiles(const T* x, const T* kernel, const double* planes, const float* peaks,
+                            T* y, PARAMETERS Filter p) {
+    filter_tile<true>(x, kernel, {planes, peaks}, y, p);
 }
 
 // One output a thread, for results too thin to fill a tile. `tiles` then counts pixels.

@@ -127,7 +127,7 @@ def plan_filter(spec: Filter2d, target: Target) -> Plan:
     )
     plan.launch(
         code,
-        "filter_tiles" if tiled else "filter_pixels",
+        "filter_pixels" if not tiled else "repair_tiles" if plane else "filter_tiles",
         grid=count if tiled else ceil_div(count, 256),
         block=256,
         shared_bytes=itemsize * staged if tiled else 0,

@@ -8,7 +8,7 @@
  * turns at a BLOCK of b's rows, which stays in the first-level cache. */
 enum { VECTORS = 8, BLOCK = (24 << 10) / (VECTORS * VEC_BYTES), WISHES = 12 };
 
-/* Below these, or with more than 5 terms in 8 left, the dense product is as quick. */
+/* Below the first two, the dense product is as quick. */
 enum { FEWEST_ROWS = 24, SHORTEST_SEGMENT = 32, SAMPLING_STEP = 7 };
 
 /* By block, then row: the values that are not zero, and where their rows lie in the block of b. */
@@ -40,6 +40,12 @@ FC_INLINE const real *terms_at(const fc_gemm *g, int64_t row, int64_t segment)
     return at(g->a, g->a_rows[row] + g->a_segments[segment]);
 }
 
+/* About where the two products tie. Intel's cores have more multipliers for each load. */
+FC_INLINE int densest_sixteenths(const fc_gemm *g)
+{
+    return __builtin_cpu_is("amd") ? 10 : g->segments * g->depth >= 256 ? 9 : 6;
+}
+
 static int has_enough_zeros(const fc_gemm *g)
 {
     int64_t seen = 0, left = 0;
@@ -49,7 +55,7 @@ static int has_enough_zeros(const fc_gemm *g)
             FOR_EACH_VECTOR(k, n, g->depth,
                             left += __builtin_popcount(vec_nonzero(vec_load_upto(terms + k, n))));
         }
-    return 8 * left <= 5 * seen;
+    return 16 * left <= densest_sixteenths(g) * seen;
 }
 
 FC_INLINE int32_t append(lists l, int32_t count, vec terms, ivec *places, int32_t step)
