@@ -124,9 +124,8 @@ def indirect(p: Problem, core: Core) -> Blocks:
     room = core.cache * (2 if heavy else 1) // 2
     blocks = _with_box(p, Blocks(inputs=inputs, outputs=outputs, panel=panel), pixels, room, False)
     blocks = _narrowed(p, blocks, 8 * core.cores, unit)
-    while blocks.tasks(p) < (2 if heavy else 8) * core.cores and blocks.pixels > (
-        128 if sparse else 96
-    ):
+    tasks, fewest_pixels = (2 if heavy else 8) * core.cores, 128 if sparse else 96
+    while blocks.tasks(p) < tasks and blocks.pixels > fewest_pixels:
         blocks = _with_box(p, blocks, blocks.pixels // 2, room, False)
     blocks = _narrowed(p, blocks, 2 * core.cores, panel)  # idle cores cost more than zeros do
     return blocks._replace(pack_first=blocks.boxes(p) > 2, sparse=sparse and blocks.outputs >= unit)

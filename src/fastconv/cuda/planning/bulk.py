@@ -216,10 +216,8 @@ def plan_correlation(
     by_group = product
     if together := fits_side_by_side(spec, arithmetic):
         product, depth = _side_by_side(product), DEPTH
-    tiles, raw = (
-        correlation_tiles(arithmetic, product.columns),
-        _reads_raw_weights(spec, arithmetic),
-    )
+    tiles = correlation_tiles(arithmetic, product.columns)
+    raw = _reads_raw_weights(spec, arithmetic)
     code = gemm_program(
         "bulk_correlate.cu", arithmetic, product, tiles, depth // 8, together, raw_weights=raw
     )
