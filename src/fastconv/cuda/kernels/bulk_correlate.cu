@@ -2,8 +2,8 @@
 //
 // A stage is 8 * STEPS channels at one tap. The engine gathers a tile's pixels, padding included,
 // into a patch, and neighbouring taps of a kernel row read that one patch at different offsets. The
-// weights are packed beforehand, just as they will lie in shared memory, unless RAW_WEIGHTS says that
-// the engine can bring them from where they are.
+// weights are packed beforehand, just as they will lie in shared memory, unless RAW_WEIGHTS says
+// that the engine can bring them from where they are.
 #include "bulk.cuh"
 
 // How one phase's stages use shared memory.

@@ -1,7 +1,7 @@
 // A 2-D filter as a direct sum, on ELEMENT values. No chain of additions in that type is longer
 // than PATCH * PATCH terms, and no tap is made up, so NaN and Inf stay in their windows.
 //
-// A large kernel's results are first estimated by float64 transforms, and only those whose
+// With ESTIMATED, results are first estimated by float64 transforms, and only those whose
 // estimates cannot be trusted are summed.
 #include "common.cuh"
 
@@ -125,8 +125,8 @@ DEVICE void slide(T (&sums)[RUN], const T* image, const T* taps, int height, int
     }
 }
 
-template <bool ESTIMATED>
-DEVICE void filter_tile(const T* x, const T* kernel, Estimates estimates, T* y, const Filter& p) {
+KERNEL(256, 2) filter_tiles(const T* x, const T* kernel, const double* planes, const float* peaks,
+                            T* y, PARAMETERS Filter p) {
     int image = blockIdx.x;
     const int left = p.cols.tiles.peel(image) * TILE_COLS,
               top = p.rows.tiles.peel(image) * TILE_ROWS;
@@ -141,6 +141,7 @@ DEVICE void filter_tile(const T* x, const T* kernel, Estimates estimates, T* y, 
     };
     await_earlier_kernels();
     if constexpr (ESTIMATED) {
+        const Estimates estimates{planes, peaks};
         bool trusted = true;
         _Pragma("unroll 4") for (int i = 0; i < RUN && exists(i); i++) {
             trusted &= estimates.give(p, x, kernel, image, top + row + i, left + col, result(i));
@@ -186,17 +187,6 @@ DEVICE void filter_tile(const T* x, const T* kernel, Estimates estimates, T* y, 
     EACH(i, RUN) if (exists(i)) result(i) = totals[i];
 }
 
-// Two kernels, since the estimates take registers that the plain sum needs.
-KERNEL(256, 2) filter_tiles(const T* x, const T* kernel, const double* planes, const float* peaks,
-                            T* y, PARAMETERS Filter p) {
-    filter_tile<false>(x, kernel, {planes, peaks}, y, p);
-}
-
-KERNEL(256, 2) repair_tiles(const T* x, const T* kernel, const double* planes, const float* peaks,
-                            T* y, PARAMETERS Filter p) {
-    filter_tile<true>(x, kernel, {planes, peaks}, y, p);
-}
-
 // One output a thread, for results too thin to fill a tile. `tiles` then counts pixels.
 KERNEL(256) filter_pixels(const T* x, const T* kernel, const double* planes, const float* peaks,
                           T* y, PARAMETERS Filter p) {
@@ -207,7 +197,7 @@ KERNEL(256) filter_pixels(const T* x, const T* kernel, const double* planes, con
     await_earlier_kernels();
     if (number >= p.count) return;
     x += (long long)image * p.rows.size * p.cols.size;
-    if (planes && Estimates{planes, peaks}.give(p, x, kernel, image, i, j, y[number])) return;
+    if (ESTIMATED && Estimates{planes, peaks}.give(p, x, kernel, image, i, j, y[number])) return;
     double total = 0;
     for (int u = 0; u < p.rows.kernel; u++) {
         const int row = p.rows.source(top + u, p.boundary);

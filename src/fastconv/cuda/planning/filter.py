@@ -121,13 +121,13 @@ def plan_filter(spec: Filter2d, target: Target) -> Plan:
         [divisor(length) for length in plane or (1, 1)],
     )
     plan = Plan(f"checked fft {plane[0]}x{plane[1]}" if plane else "direct filter")
-    code = program("filter.cu", element=ELEMENTS[itemsize])
+    code = program("filter.cu", element=ELEMENTS[itemsize], estimated=plane is not None)
     estimates = (
         add_estimates(plan, target, code, spec.batch, plane, fields) if plane else (NULL,) * 2
     )
     plan.launch(
         code,
-        "filter_pixels" if not tiled else "repair_tiles" if plane else "filter_tiles",
+        "filter_tiles" if tiled else "filter_pixels",
         grid=count if tiled else ceil_div(count, 256),
         block=256,
         shared_bytes=itemsize * staged if tiled else 0,
