@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fastconv import fft
-from fastconv.core.counting import ceil_div, power_of_two_from
+from fastconv.core.counting import even_length_from
 from fastconv.signal._task import Task
 
 # Rough nanoseconds for real float64 data: to start, and for each product or pixel.
@@ -21,8 +21,7 @@ _KERNELS_TO_FILL_LANES, _LONGEST_TILED, _MOST_TILED_TAPS = 24, 16384, 1 << 18
 @functools.lru_cache(maxsize=256)
 def _fast_length(length: int) -> int:
     """The first even length from this one on whose transform is among the quickest."""
-    odds = 1, 3, 5, 9, 15, 25, 45
-    return min(odd * max(power_of_two_from(ceil_div(length, odd)), 2) for odd in odds)
+    return even_length_from(length, (1, 3, 5, 9, 15, 25, 45))
 
 
 def _transform_lengths(task: Task) -> dict[int, int]:

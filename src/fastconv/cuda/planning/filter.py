@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fastconv.core.counting import ceil_div, power_of_two_from
+from fastconv.core.counting import ceil_div, even_length_from
 from fastconv.core.specs.filter import BOUNDARIES, FILTER_TOLERANCE, Filter2d
 from fastconv.core.specs.pointwise import Pointwise
 from fastconv.cuda.planning.pointwise import ELEMENTS, add_pointwise
@@ -38,8 +38,7 @@ def is_tiled(spec: Filter2d) -> bool:
 
 
 def transform_length(least: int) -> int:
-    odds = 1, 3, 5, 9, 15, 27, 45, 135
-    return min(odd * max(power_of_two_from(ceil_div(least, odd)), 2) for odd in odds)
+    return even_length_from(least, (1, 3, 5, 9, 15, 27, 45, 135))
 
 
 def transform_plane(spec: Filter2d, target: Target) -> tuple[int, int] | None:
