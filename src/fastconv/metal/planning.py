@@ -2,7 +2,7 @@
 
 import math
 
-from fastconv.core.counting import power_of_two_from
+from fastconv.core.counting import even_length_from
 from fastconv.core.specs.conv import Conv, ConvInputGradient
 from fastconv.core.specs.filter import Filter2d
 from fastconv.core.specs.matmul import Matmul
@@ -55,8 +55,7 @@ def graph_can_multiply(spec: Matmul, macos: tuple[int, int]) -> bool:
 
 def transform_length(least: int) -> int:
     """The shortest even length of the form 2^i or 3 * 2^i."""
-    power = power_of_two_from(max(least, 2))
-    return power * 3 // 4 if power >= 8 and power * 3 // 4 >= least else power
+    return even_length_from(least, (1, 3))
 
 
 def transform_plane(spec: Filter2d) -> tuple[int, int]:

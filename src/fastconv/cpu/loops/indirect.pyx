@@ -30,12 +30,6 @@ cdef struct Step:  # one block of inputs under one pair of sweeps, for all of a 
     int64_t group, input, inputs, output, outputs
     int64_t offset, nbytes  # of its weights, within a packed panel
     bint first, last
-    int64_t source  # not zero, and equal for steps that read the same pixels and channels
-
-
-cdef struct Listed:  # what a thread's scratch holds, noted at its start
-    int64_t source
-    bint sparse
 
 
 cdef int64_t list_pixels(
@@ -129,12 +123,7 @@ cdef void multiply_panels(
     const Job *job, fc_gemm *gemm, const Step *step, const Window *window, char *results,
     char *scratch,
 ) noexcept nogil:
-    cdef char *terms = scratch + job.scratch.terms
-    cdef Listed *listed = <Listed *>scratch
-    # A thread's next task is usually the same box's next outputs.
-    if job.blocks.sparse and listed.source != step.source:
-        listed[0] = Listed(step.source, job.tools.sparse.list_terms(gemm, terms))
-    cdef bint sparse = listed.sparse
+    cdef bint sparse = job.blocks.sparse and job.tools.sparse.pays(gemm)
     cdef int64_t start = 0, left, panel_bytes
     while start < step.outputs:
         left = step.outputs - start
@@ -147,7 +136,7 @@ cdef void multiply_panels(
         )
         if not sparse:
             job.tools.gemm.multiply(gemm)
-        elif not job.tools.sparse.multiply(gemm, panel_bytes, terms):
+        elif not job.tools.sparse.multiply(gemm, panel_bytes, scratch + job.scratch.products):
             sparse = False
             continue
         start += gemm.columns
@@ -233,7 +222,6 @@ cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
             step = Step(
                 down, across, group, input, inputs, output, outputs, packed_offset - block_bytes,
                 block_bytes, first and block == 0, last and block + 1 == input_blocks,
-                (index // blocks * pairs + pair) * input_blocks + block + 1,
             )
             multiply_panels(job, &gemm, &step, &window, results.data, scratch)
     close_window(job, &window)
@@ -252,9 +240,7 @@ cdef class IndirectCorrelator(Correlator):
         columns = job.tools.sparse.columns if blocks.sparse else blocks.panel
         job.scratch.weights = self.reserve(taps * blocks.inputs * columns * item)
         if blocks.sparse:
-            job.scratch.terms = self.reserve(
-                job.tools.sparse.scratch_bytes(blocks.pixels, taps, blocks.inputs)
-            )
+            job.scratch.products = self.reserve(blocks.pixels * columns * item)
         job.scratch.source = self.reserve(blocks.source_pixels(problem) * blocks.inputs * item)
         if not job.target.channels_last:
             job.scratch.target = self.reserve(blocks.target_pixels(problem) * blocks.outputs * item)
@@ -323,7 +309,8 @@ cdef int sum_boxes(
 ) noexcept nogil:
     cdef int64_t item = job.tools.item, wide = job.tools.sparse.columns, index, start
     cdef int64_t *c_rows = <int64_t *>(scratch + job.scratch.c_rows)
-    cdef char *terms = scratch + job.scratch.terms
+    cdef char *products = scratch + job.scratch.products
+    cdef int64_t panel_bytes = job.blocks.panel * item
     cdef bint sparse
     cdef Box box
     cdef Region target, source
@@ -345,14 +332,14 @@ cdef int sum_boxes(
         )
         aim_at_pixels(job, &gemm, share, source, target, scratch)
         start, gemm.b_step = 0, wide * item
-        sparse = job.blocks.sparse and job.tools.sparse.list_terms(&gemm, terms)
+        sparse = job.blocks.sparse and job.tools.sparse.pays(&gemm)
         while start < share.outputs:
             sparse &= share.outputs - start >= wide
             gemm.columns = wide if sparse else min(job.blocks.panel, share.outputs - start)
             aim_at_gradient(job, &gemm, share, target, start, index + 1 if index + 1 < end else 0)
             gemm.c = share.sums + start * item
             gemm.epilogue = running_sum(gemm.c, index == first)
-            if not (sparse and job.tools.sparse.multiply(&gemm, job.blocks.panel * item, terms)):
+            if not (sparse and job.tools.sparse.multiply(&gemm, panel_bytes, products)):
                 job.tools.gemm.multiply(&gemm)
             start += gemm.columns
     return 1
@@ -377,6 +364,4 @@ cdef class IndirectWeightGradient(WeightGradient):
         columns = job.tools.sparse.columns if blocks.sparse else blocks.panel
         job.scratch.target = self.reserve(blocks.pixels * columns * item)
         if blocks.sparse:
-            job.scratch.terms = self.reserve(
-                job.tools.sparse.scratch_bytes(blocks.inputs, 1, blocks.pixels)
-            )
+            job.scratch.products = self.reserve(blocks.inputs * columns * item)

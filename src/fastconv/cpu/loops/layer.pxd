@@ -24,7 +24,7 @@ cdef struct Filters:
 
 cdef struct Scratch:  # offsets into a thread's scratch
     int64_t source, target, weights, spectra, products, sums, a_rows, c_rows, segments, b_segments
-    int64_t packed, terms
+    int64_t packed
 
 
 cdef struct Job:

@@ -78,8 +78,7 @@ cdef extern from "micro/move.h" nogil:
 cdef extern from "micro/sparse.h" nogil:
     ctypedef struct fc_sparse_table:
         int columns
-        int64_t (*scratch_bytes)(int64_t, int64_t, int64_t) noexcept nogil
-        int (*list_terms)(const fc_gemm *, char *) noexcept nogil
+        int (*pays)(const fc_gemm *) noexcept nogil
         int (*multiply)(const fc_gemm *, int64_t, char *) noexcept nogil
 
     const fc_sparse_table *fc_sparse_kernels(int isa, int itemsize)

@@ -6,8 +6,6 @@
 /* A vector's lanes in double precision, for sums that must not drift. */
 typedef double wide __attribute__((vector_size(VEC_LANES * sizeof(double)), aligned(8)));
 
-FC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-FC_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 FC_INLINE int is_whole(int n) { return __builtin_constant_p(n) && n == VEC_LANES; }
 
 FC_INLINE vec load_lanes(const void *array, int64_t at, int n)

@@ -2,43 +2,15 @@
 
 #include "sparse.h"
 
-#ifdef VEC_COMPRESSES
+#ifdef VEC_FINDS_ZEROS
 
 /* A tile is one row of VECTORS sums. Each product then needs a load of its own, so the rows take
- * turns at a BLOCK of b's rows, which stays in the first-level cache. */
-enum { VECTORS = 8, BLOCK = (24 << 10) / (VECTORS * VEC_BYTES), WISHES = 12 };
+ * turns at a BLOCK of b's rows, which stays in the first-level cache. A row's terms in one block
+ * are the bits of a word: reading them from a list would hold up the vector loads. */
+enum { VECTORS = 8, BLOCK = VEC_BYTES == 64 ? 48 : 64, WISHES = 12 };
 
 /* Below the first two, the dense product is as quick. */
 enum { FEWEST_ROWS = 24, SHORTEST_SEGMENT = 32, SAMPLING_STEP = 7 };
-
-/* By block, then row: the values that are not zero, and where their rows lie in the block of b. */
-typedef struct {
-    vec *sums;
-    int32_t *ends, *places;
-    real *values;
-} lists;
-
-FC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
-FC_INLINE lists lists_in(char *scratch, int64_t rows, int64_t segments, int64_t depth)
-{
-    lists l = {.sums = (vec *)scratch};
-    l.ends = (int32_t *)(l.sums + rows * VECTORS);
-    l.places = l.ends + rows * segments * ((depth + BLOCK - 1) / BLOCK);
-    l.values = (real *)(l.places + rows * segments * depth + VEC_LANES);
-    return l;
-}
-
-static int64_t scratch_bytes(int64_t rows, int64_t segments, int64_t depth)
-{
-    const int64_t words = rows * segments * ((depth + BLOCK - 1) / BLOCK + 2 * depth);
-    return rows * VECTORS * VEC_BYTES + words * ITEM + 2 * VEC_BYTES;
-}
-
-FC_INLINE const real *terms_at(const fc_gemm *g, int64_t row, int64_t segment)
-{
-    return at(g->a, g->a_rows[row] + g->a_segments[segment]);
-}
 
 /* About where the two products tie. Intel's cores have more multipliers for each load. */
 FC_INLINE int densest_sixteenths(const fc_gemm *g)
@@ -46,51 +18,31 @@ FC_INLINE int densest_sixteenths(const fc_gemm *g)
     return __builtin_cpu_is("amd") ? 10 : g->segments * g->depth >= 256 ? 9 : 6;
 }
 
-static int has_enough_zeros(const fc_gemm *g)
+static int pays(const fc_gemm *g)
 {
+    if (g->rows < FEWEST_ROWS || g->depth < SHORTEST_SEGMENT || !g->segments)
+        return 0;
     int64_t seen = 0, left = 0;
     for (int64_t row = 0; row < g->rows; row += SAMPLING_STEP)
         for (int64_t segment = 0; segment < g->segments; segment++, seen += g->depth) {
-            const real *terms = terms_at(g, row, segment);
+            const real *terms = at(g->a, g->a_rows[row] + g->a_segments[segment]);
             FOR_EACH_VECTOR(k, n, g->depth,
                             left += __builtin_popcount(vec_nonzero(vec_load_upto(terms + k, n))));
         }
     return 16 * left <= densest_sixteenths(g) * seen;
 }
 
-FC_INLINE int32_t append(lists l, int32_t count, vec terms, ivec *places, int32_t step)
+FC_INLINE uint64_t nonzero_bits(const real *terms, int64_t length)
 {
-    const unsigned kept = vec_nonzero(terms);
-    vec_store(l.values + count, vec_compress(terms, kept));
-    vec_store((real *)(l.places + count), vec_compress((vec)*places, kept));
-    *places += step * VEC_LANES;
-    return count + __builtin_popcount(kept);
-}
-
-static int list_terms(const fc_gemm *g, char *scratch)
-{
-    const int small = g->rows < FEWEST_ROWS || g->depth < SHORTEST_SEGMENT || !g->segments;
-    if (small || !has_enough_zeros(g))
-        return 0;
-    lists l = lists_in(scratch, g->rows, g->segments, g->depth);
-    const int32_t step = (int32_t)g->b_step;
-    int32_t count = 0;
-    ivec first_places;
-    for (int lane = 0; lane < VEC_LANES; lane++)
-        first_places[lane] = lane * step;
-    for (int64_t segment = 0; segment < g->segments; segment++)
-        for (int64_t first = 0; first < g->depth; first += BLOCK) {
-            const int64_t length = smaller(BLOCK, g->depth - first);
-            for (int64_t row = 0; row < g->rows; row++) {
-                const real *terms = terms_at(g, row, segment) + first;
-                ivec places = first_places;
-                FOR_EACH_VECTOR(k, lanes, length,
-                                count = append(l, count, vec_load_upto(terms + k, lanes), &places,
-                                               step));
-                *l.ends++ = count;
-            }
-        }
-    return 1;
+    uint64_t bits = 0;
+    if (length == BLOCK) {
+        FC_UNROLL
+        for (int k = 0; k < BLOCK; k += VEC_LANES)
+            bits |= (uint64_t)vec_nonzero(vec_load(terms + k)) << k;
+        return bits;
+    }
+    FOR_EACH_VECTOR(k, n, length, bits |= (uint64_t)vec_nonzero(vec_load_upto(terms + k, n)) << k);
+    return bits;
 }
 
 #define FOR_EACH_SUM(statement) FC_UNROLL for (int j = 0; j < VECTORS; j++) { statement; }
@@ -148,9 +100,7 @@ FC_INLINE void fetch_share(const fc_gemm *g, const char *coming, int64_t first, 
 static int multiply(const fc_gemm *product, int64_t panel_bytes, char *scratch)
 {
     const fc_gemm g = *product; /* a copy, which stores to c cannot alias */
-    lists l = lists_in(scratch, g.rows, g.segments, g.depth);
     const int64_t terms = g.segments * g.depth, share = (BLOCK + g.rows - 1) / g.rows;
-    int32_t term = 0;
     for (int64_t done = 0, length; done < terms; done += length) {
         length = smaller(BLOCK, g.depth - done % g.depth);
         const int last = done + length == terms;
@@ -158,15 +108,23 @@ static int multiply(const fc_gemm *product, int64_t panel_bytes, char *scratch)
         const int64_t wanted = g.ahead_bytes ? BLOCK : 0;
         if (!is_finite(b, length, g.b_step, panel_bytes))
             return 0;
+        const char *a = g.a + g.a_segments[done / g.depth] + done % g.depth * ITEM;
+        /* Found a row early, so that the loop over them never waits to learn its length. */
+        uint64_t next_bits = nonzero_bits(at(a, g.a_rows[0]), length);
         for (int64_t row = 0; row < g.rows; row++) {
-            vec sums[VECTORS], *kept = l.sums + row * VECTORS;
+            vec sums[VECTORS], *kept = (vec *)scratch + row * VECTORS;
+            const real *values = at(a, g.a_rows[row]);
+            uint64_t bits = next_bits;
+            next_bits = nonzero_bits(at(a, g.a_rows[smaller(row + 1, g.rows - 1)]), length);
             fetch_share(&g, coming, row * share, smaller((row + 1) * share, wanted), panel_bytes);
             if (done)
                 FOR_EACH_SUM(sums[j] = kept[j])
             else
                 FOR_EACH_SUM(sums[j] = vec_zero())
-            for (const int32_t end = *l.ends++; term < end; term++)
-                add_term(sums, vec_splat(l.values[term]), b + l.places[term], panel_bytes);
+            for (; bits; bits &= bits - 1) {
+                const int64_t k = __builtin_ctzll(bits);
+                add_term(sums, vec_splat(values[k]), b + k * g.b_step, panel_bytes);
+            }
             if (last)
                 store_row(&g.epilogue, sums, g.c, g.c_rows[row]);
             else
@@ -176,7 +134,7 @@ static int multiply(const fc_gemm *product, int64_t panel_bytes, char *scratch)
     return 1;
 }
 
-FC_DEFINE_TABLE(sparse) = {VECTORS * VEC_LANES, scratch_bytes, list_terms, multiply};
+FC_DEFINE_TABLE(sparse) = {VECTORS * VEC_LANES, pays, multiply};
 #else
 FC_DEFINE_TABLE(sparse) = {0};
 #endif

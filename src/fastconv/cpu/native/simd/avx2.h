@@ -28,23 +28,8 @@ FC_INLINE vec vec_load_partial(const real *p, int n)
 }
 
 #ifndef FC_DOUBLE
-#define VEC_COMPRESSES
+#define VEC_FINDS_ZEROS
 FC_INLINE unsigned vec_nonzero(vec v) { return (unsigned)_mm256_movemask_ps((vec)(v != 0)); }
-
-/* The numbers of the set bits, four bits to each. */
-#define PLACED(bits, i) (((bits) >> i & 1u) * i << 4 * __builtin_popcount((bits) & ((1 << i) - 1)))
-#define ORDER(b) \
-    PLACED(b, 1) | PLACED(b, 2) | PLACED(b, 3) | PLACED(b, 4) | \
-        PLACED(b, 5) | PLACED(b, 6) | PLACED(b, 7)
-#define ORDERS4(b) ORDER(b), ORDER(b + 1), ORDER(b + 2), ORDER(b + 3)
-#define ORDERS16(b) ORDERS4(b), ORDERS4(b + 4), ORDERS4(b + 8), ORDERS4(b + 12)
-#define ORDERS64(b) ORDERS16(b), ORDERS16(b + 16), ORDERS16(b + 32), ORDERS16(b + 48)
-
-FC_INLINE vec vec_compress(vec v, unsigned bits)
-{
-    static const uint32_t orders[] = {ORDERS64(0), ORDERS64(64), ORDERS64(128), ORDERS64(192)};
-    return _mm256_permutevar8x32_ps(v, (__m256i)((ireal)orders[bits] >> 4 * LANE_NUMBERS));
-}
 #endif
 
 /* In pieces, because a masked store takes dozens of cycles on AMD's cores. */

@@ -21,16 +21,13 @@ FC_INLINE void vec_store_partial(real *p, vec v, int n) { AVX(mask_storeu)(p, (1
 FC_INLINE vec vec_permute(vec v, ivec lanes) { return AVX(permutexvar)((__m512i)lanes, v); }
 
 #ifndef FC_DOUBLE
-#define VEC_COMPRESSES
+#define VEC_FINDS_ZEROS
 FC_INLINE unsigned vec_nonzero(vec v)
 {
     __mmask16 bits = _mm512_cmp_ps_mask(v, vec_zero(), _CMP_NEQ_UQ);
     __asm__("" : "+k"(bits)); /* or GCC 12 may spill these 16 bits and read 32 back */
     return bits;
 }
-
-/* Merged into v: the zeroing form waits for its register's last value on AMD's cores. */
-FC_INLINE vec vec_compress(vec v, unsigned bits) { return _mm512_mask_compress_ps(v, bits, v); }
 #endif
 
 /* A perfect shuffle rotates an element's index by one bit, so log2(lanes) of them transpose. */

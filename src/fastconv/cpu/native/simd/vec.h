@@ -11,10 +11,9 @@
  *   vec_permute(v, lanes)          lane i is v[lanes[i]]
  *   vec_transpose(rows)            VEC_LANES vectors, in place
  *
- * One that defines VEC_COMPRESSES also has:
+ * One that defines VEC_FINDS_ZEROS also has:
  *
  *   vec_nonzero(v)                 a bit for each lane that is not zero, as a NaN is not
- *   vec_compress(v, bits)          those lanes, moved to the front
  */
 #pragma once
 
@@ -52,6 +51,9 @@ typedef real unaligned_vec __attribute__((vector_size(VEC_BYTES), aligned(sizeof
 #else
 #define FC_UNROLL _Pragma("GCC unroll 32")
 #endif
+
+FC_INLINE int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
+FC_INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 
 FC_INLINE vec vec_zero(void) { return (vec){0}; }
 FC_INLINE vec vec_splat(real x) { return x - vec_zero(); } /* exact, even for -0 */
