@@ -29,30 +29,32 @@ cdef void start_rows(
 
 
 cdef inline void look_ahead(
-    const Job *job, fc_depthwise_row *row, const Sweep *down, const Sweep *across, View output
+    const Job *job, fc_depthwise_row *row, const Sweep *down, const Sweep *across, int64_t rows_left
 ) noexcept nogil:
     """Name the rows that the next output row is the first to touch, if they are far and dense."""
     cdef int64_t pixel = row.channels * job.tools.item
+    row.rows = rows_left if down.advance == down.spacing == 1 else 1
     row.next_input = row.input.data + ((row.tap_rows - 1) * row.row_spacing + 1) * row.input.row
-    row.next_output, row.next_rows, row.next_phases = row.output + output.y, 0, 0
+    row.next_output, row.next_rows, row.next_phases = row.output + row.output_row, 0, 0
     if job.source.channels_last and row.input.col == pixel:
         row.next_rows = min(down.advance, 2)
-    if job.target.channels_last and output.x == across.out_step * pixel and not across.out_start:
-        row.next_phases = min(across.out_step, 4)
+    if job.target.channels_last and row.output_col == across.out_step * pixel:
+        row.next_phases = 0 if across.out_start else min(across.out_step, 4)
 
 
-cdef inline void next_row(fc_depthwise_row *row, const Sweep *down, View output) noexcept nogil:
-    row.input.data += down.advance * row.input.row
-    row.input.top -= down.advance
-    row.input.bottom -= down.advance
-    row.output += output.y
+cdef inline int move_down(fc_depthwise_row *row, const Sweep *down, int rows) noexcept nogil:
+    row.input.data += rows * down.advance * row.input.row
+    row.input.top -= rows * down.advance
+    row.input.bottom -= rows * down.advance
+    row.output += rows * row.output_row
+    return rows
 
 
 cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
     cdef const Job *job = <const Job *>context
     cdef const fc_depthwise_table *kernels = <const fc_depthwise_table *>job.kernels
     cdef char *scratch = <char *>memory
-    cdef int64_t panel = job.blocks.panel, panels = ceil_div(job.outputs, panel), pair, _
+    cdef int64_t panel = job.blocks.panel, panels = ceil_div(job.outputs, panel), pair, left
     cdef int64_t channel = index % panels * panel, channels = min(panel, job.outputs - channel)
     cdef Box box = box_at(job, index // panels)
     cdef Window window = open_window(
@@ -71,15 +73,15 @@ cdef void correlate(void *context, int64_t index, void *memory) noexcept nogil:
         if target.rows.count and target.cols.count:
             start_rows(job, &row, box, target, down, across, scratch)
             results = phase_view(window.view, down, across)
-            row.output, row.output_col = results.data, results.x
-            for _ in range(target.rows.count):
+            row.output, row.output_row, row.output_col = results.data, results.y, results.x
+            left = target.rows.count
+            while left:
                 row.epilogue = epilogue_at(
                     job, &window, row.output, channel, down.first and across.first,
                     down.last and across.last,
                 )
-                look_ahead(job, &row, down, across, results)
-                kernels.correlate(&row)
-                next_row(&row, down, results)
+                look_ahead(job, &row, down, across, left)
+                left -= move_down(&row, down, kernels.correlate(&row))
         row.taps += down.taps * across.taps * row.tap_col
     close_window(job, &window)
 
@@ -90,7 +92,7 @@ cdef int sum_boxes(
     cdef const fc_depthwise_table *kernels = <const fc_depthwise_table *>job.kernels
     cdef char *box_sums = scratch + job.scratch.weights
     cdef fc_depthwise_row row
-    cdef int64_t index, _
+    cdef int64_t index, left
     cdef Box box
     cdef Region target
     cdef View grad
@@ -104,12 +106,12 @@ cdef int sum_boxes(
             &job.tools, &job.target, target, scratch + job.scratch.target,
             share.outputs * job.tools.item,
         )
-        row.output, row.output_col = grad.data, grad.x
+        row.output, row.output_row, row.output_col = grad.data, grad.y, grad.x
         memset(box_sums, 0, share.group_bytes)  # a box is summed apart, to keep each sum short
-        for _ in range(target.rows.count):
-            look_ahead(job, &row, share.down, share.across, grad)
-            kernels.add_tap_gradients(&row)
-            next_row(&row, share.down, grad)
+        left = target.rows.count
+        while left:
+            look_ahead(job, &row, share.down, share.across, left)
+            left -= move_down(&row, share.down, kernels.add_tap_gradients(&row))
         job.tools.move.sum(
             share.sums, share.sums, box_sums - share.sums, 2, share.group_bytes // job.tools.item
         )

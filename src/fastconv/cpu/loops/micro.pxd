@@ -121,15 +121,15 @@ cdef extern from "micro/depthwise.h" nogil:
         char *taps
         int64_t tap_row, tap_col
         char *output
-        int64_t output_col, count, channels
+        int64_t output_row, output_col, count, channels, rows
         fc_epilogue epilogue
         const char *next_input
         const char *next_output
         int64_t next_rows, next_phases
 
     ctypedef struct fc_depthwise_table:
-        void (*correlate)(const fc_depthwise_row *) noexcept nogil
-        void (*add_tap_gradients)(const fc_depthwise_row *) noexcept nogil
+        int (*correlate)(const fc_depthwise_row *) noexcept nogil
+        int (*add_tap_gradients)(const fc_depthwise_row *) noexcept nogil
 
     const fc_depthwise_table *fc_depthwise_kernels(int isa, int itemsize)
 

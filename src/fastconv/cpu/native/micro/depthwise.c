@@ -1,6 +1,7 @@
 #include "../simd/vec.h"
 
 #include "depthwise.h"
+#include "depthwise_slide.h"
 
 enum { PIXELS = 8, MAX_TAPS = 7, MAX_SPAN = (PIXELS - 1) * 2 + MAX_TAPS };
 
@@ -187,15 +188,41 @@ FC_INLINE void run_row(const fc_depthwise_row *row, int taps, int advance, const
 FOR_EACH_WINDOW(DEFINE_ROWS)
 DEFINE_ROWS(0, 0)
 
-static void run_window(const fc_depthwise_row *r, const int backward)
+#if VEC_BYTES == CACHE_LINE
+#define FOR_EACH_SLIDER(X) \
+    X(3, 3, 1, 2) X(3, 3, 1, 1) X(3, 3, 2, 1) X(2, 2, 1, 1) X(2, 1, 1, 1) X(1, 2, 1, 1) X(1, 1, 1, 1)
+#else
+#define FOR_EACH_SLIDER(X)
+#endif
+
+#define DEFINE_SLIDE(rows, cols, advance, height)                                       \
+    static __attribute__((noinline)) void slide_##rows##cols##advance##height(          \
+        const fc_depthwise_row *r, int backward)                                        \
+    {                                                                                   \
+        if (backward)                                                                   \
+            slide(r, (slider){rows, cols, advance, height}, 1);                         \
+        else                                                                            \
+            slide(r, (slider){rows, cols, advance, height}, 0);                         \
+    }
+FOR_EACH_SLIDER(DEFINE_SLIDE)
+
+static int run_window(const fc_depthwise_row *r, const int backward)
 {
+#define TRY_SLIDE(down, across, step, height)                                  \
+    if (r->spacing == 1 && r->tap_rows == down && r->tap_cols == across &&     \
+        r->advance == step && r->rows >= height) {                             \
+        slide_##down##across##step##height(r, backward);                       \
+        return height;                                                         \
+    }
+    FOR_EACH_SLIDER(TRY_SLIDE)
 #define TRY(taps, step)                                                 \
     if (r->spacing == 1 && r->tap_cols == taps && r->advance == step) { \
         (backward ? backward_##taps##_##step : forward_##taps##_##step)(r); \
-        return;                                                         \
+        return 1;                                                       \
     }
     FOR_EACH_WINDOW(TRY)
     (backward ? backward_0_0 : forward_0_0)(r);
+    return 1;
 }
 
 /* How many of first, first + step, ... lie below `end`. */
@@ -205,15 +232,13 @@ FC_INLINE int64_t steps_below(int64_t end, int64_t first, int64_t step)
 }
 
 /* Outputs that are a dilation apart share their inputs, as neighbours do without one. */
-static void dispatch(const fc_depthwise_row *r, const int backward)
+static int dispatch(const fc_depthwise_row *r, const int backward)
 {
     const int64_t step = r->spacing;
-    if (step == 1 || r->advance > 1 || r->tap_cols > MAX_TAPS || r->count < 2 * step) {
-        run_window(r, backward);
-        return;
-    }
+    if (step == 1 || r->advance > 1 || r->tap_cols > MAX_TAPS || r->count < 2 * step)
+        return run_window(r, backward);
     fc_depthwise_row part = *r;
-    part.spacing = 1;
+    part.rows = part.spacing = 1;
     part.input.col *= step;
     part.output_col *= step;
     for (int64_t first = 0; first < step; first++) {
@@ -228,9 +253,10 @@ static void dispatch(const fc_depthwise_row *r, const int backward)
         part.next_input += PIXELS * r->input.col;
         part.next_output += PIXELS * r->output_col;
     }
+    return 1;
 }
 
-static void correlate(const fc_depthwise_row *r) { dispatch(r, 0); }
-static void add_tap_gradients(const fc_depthwise_row *r) { dispatch(r, 1); }
+static int correlate(const fc_depthwise_row *r) { return dispatch(r, 0); }
+static int add_tap_gradients(const fc_depthwise_row *r) { return dispatch(r, 1); }
 
 FC_DEFINE_TABLE(depthwise) = {correlate, add_tap_gradients};

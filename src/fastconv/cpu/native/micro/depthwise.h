@@ -12,16 +12,18 @@ typedef struct {
     char *taps;
     int64_t tap_row, tap_col;
     char *output;
-    int64_t output_col, count, channels;
+    int64_t output_row, output_col, count, channels;
+    int64_t rows; /* that may be made together; each has the inputs of the last, one row down */
     fc_epilogue epilogue;
     const char *next_input, *next_output; /* dense rows to prefetch */
     int64_t next_rows, next_phases; /* how many of input; how many pixels to an output */
 } fc_depthwise_row;
 
+/* Both return how many rows they took. */
 typedef struct {
-    void (*correlate)(const fc_depthwise_row *);
+    int (*correlate)(const fc_depthwise_row *);
     /* Reads `output` as its gradient, and adds to `taps`. */
-    void (*add_tap_gradients)(const fc_depthwise_row *);
+    int (*add_tap_gradients)(const fc_depthwise_row *);
 } fc_depthwise_table;
 
 FC_DECLARE_TABLES(depthwise)
