@@ -16,6 +16,13 @@ FC_INLINE void copy_runs_of(char *to, const char *from, axis outer, int64_t leng
                                        lanes));
 }
 
+FC_INLINE void copy_short_runs(char *to, const char *from, axis outer, const int length)
+{
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < outer.count; i++, to += outer.to, from += outer.from)
+        memcpy(to, from, length * sizeof(real));
+}
+
 static void copy_runs(char *to, const char *from, axis outer, int64_t length)
 {
     if (outer.to == length * ITEM && outer.from == length * ITEM) {
@@ -27,6 +34,8 @@ static void copy_runs(char *to, const char *from, axis outer, int64_t length)
         copy_runs_of(to, from, outer, 2 * VEC_LANES);
     else if (length == 4 * VEC_LANES)
         copy_runs_of(to, from, outer, 4 * VEC_LANES);
+    else if (length == 3) /* a colour pixel, whose masked vector would mostly straddle two lines */
+        copy_short_runs(to, from, outer, 3);
     else
         copy_runs_of(to, from, outer, length);
 }
