@@ -12,10 +12,14 @@ enum { VECTORS = 8, BLOCK = VEC_BYTES == 64 ? 48 : 64, WISHES = 12 };
 /* Below the first two, the dense product is as quick. */
 enum { FEWEST_ROWS = 24, SHORTEST_SEGMENT = 32, SAMPLING_STEP = 7 };
 
-/* About where the two products tie. Intel's cores have more multipliers for each load. */
+/* About where the two products tie. Up to Zen 4, and with AVX2, AMD's cores have the most loads to
+ * spare for each multiplier. Zen 5 is the first of theirs with VP2INTERSECT. */
 FC_INLINE int densest_sixteenths(const fc_gemm *g)
 {
-    return __builtin_cpu_is("amd") ? 10 : g->segments * g->depth >= 256 ? 9 : 6;
+    const int full_width = VEC_BYTES == 64 && __builtin_cpu_supports("avx512vp2intersect");
+    if (__builtin_cpu_is("amd") && !full_width)
+        return 10;
+    return g->segments * g->depth >= 256 ? 9 : 6;
 }
 
 static int pays(const fc_gemm *g)
