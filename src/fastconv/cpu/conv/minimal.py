@@ -17,6 +17,7 @@ _LEAST_TILES = 18  # that repay fetching filters from outside the cache
 # Measured costs, in units of one vector multiplication.
 _SUM_OVERHEAD = 5  # to start and store a sum
 _STREAMING_CYCLES = 16  # to fetch one vector from memory
+_MERGE_CYCLES = 4  # to copy one pixel's few channels beside those of the other sweeps
 _FILTER_CYCLES = 6  # to transform and move one vector of filters at one point
 
 
@@ -82,6 +83,11 @@ def _products(p: Problem, form: Form, blocks: Blocks) -> int:
     )
 
 
+def _merging_cycles(p: Problem, form: Form, blocks: Blocks) -> int:
+    """For one tile, which shares some columns with its neighbour."""
+    return _MERGE_CYCLES * p.sweep_pairs * form.points * form.side if blocks.merge_inputs else 0
+
+
 def _correlation_blocks(p: Problem, core: Core, blocks: Blocks, channels: int) -> Blocks:
     form = FORMS[blocks.form]
     area, tiles = form.points**2, p.tiles(form.side)
@@ -126,6 +132,7 @@ def _correlation(p: Problem, core: Core, number: int) -> Plan:
         products *= max(1, ceil_div(_STREAMING_CYCLES, blocks.cols) * (p.weights > core.cache))
     transforms = channels // core.lanes + p.phases * ceil_div(p.outputs, core.lanes)
     per_tile = products * (1 + _SUM_OVERHEAD / blocks.depth(p)) + transforms * form.transform_cycles
+    per_tile += _merging_cycles(p, form, blocks)
     filters = form.points**2 * p.inputs * vectors * (1 if blocks.merge_outputs else p.sweep_pairs)
     filters *= 1 if blocks.pack_first else ceil_div(p.tiles(form.side), blocks.cols)
     return Plan(p.groups * (p.tiles(form.side) * per_tile + _FILTER_CYCLES * filters), p, blocks)
@@ -143,6 +150,7 @@ def _weight_gradient(p: Problem, core: Core, number: int) -> Plan:
     products = p.groups * _products(p, form, blocks) * p.inputs * ceil_div(p.outputs, core.lanes)
     transforms = shares * (ceil_div(depth, core.lanes) + vectors)
     per_tile = products * (1 + _SUM_OVERHEAD / box) + transforms * form.transform_cycles
+    per_tile += shares * _merging_cycles(p, form, blocks)
     filters = form.points**2 * blocks.parts * shares * depth * vectors
     return Plan(tiles * per_tile + _FILTER_CYCLES * filters, p, blocks)
 
