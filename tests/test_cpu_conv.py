@@ -125,6 +125,23 @@ def test_depthwise_tiles_of_two_vectors(isa, width, stride):
     assert "depthwise" in check_passes(layer, integers, assert_same)
 
 
+@pytest.mark.parametrize("padding", [0, 1, 4])
+@pytest.mark.parametrize("stride", [(1, 1), (2, 2), (2, 1), (1, 2)])
+def test_depthwise_windows_slide_over_every_edge(isa, stride, padding, replanned):
+    replanned(machine, "cores_at_start", lambda: 1)  # so that boxes have several rows
+    options = {"padding": padding, "groups": 21, "stride": stride}
+    layer = (4, 21, 7, 6), (21, 1, 3, 3), options
+    assert "depthwise" in check_passes(layer, integers, assert_same)
+
+
+@pytest.mark.parametrize("inputs", [8, 9, 14, 23])
+def test_products_one_vector_wide(isa, inputs, replanned):
+    replanned(choice, "direct_algorithm", lambda *_: "indirect")
+    layer = (1, inputs, 6, 8), (3, inputs, 2, 1), {}
+    with fc.options(algorithm="direct"):
+        assert "gemm" in check_passes(layer, integers, assert_same)
+
+
 @pytest.mark.parametrize("algorithm", ["auto", "direct"])
 @pytest.mark.parametrize("kernel", [1, 3])
 def test_filters_that_outgrow_the_cache(algorithm, kernel, replanned):

@@ -106,7 +106,7 @@ def _narrowed(p: Problem, blocks: Blocks, tasks: int, multiple: int) -> Blocks:
 
 
 def _may_skip_zeros(p: Problem, core: Core) -> bool:
-    """Listing the other terms has to be repaid by enough of them, and by wide results."""
+    """Finding the other terms has to be repaid by enough of them, and by wide results."""
     full_panels = core.panel_for(p.outputs) == core.panel
     wide = full_panels and 0 < core.sparse_panel <= min(p.outputs, core.cache // p.phases)
     return wide and min(p.inputs, p.grid_pixels) >= 32

@@ -189,8 +189,9 @@ FOR_EACH_WINDOW(DEFINE_ROWS)
 DEFINE_ROWS(0, 0)
 
 #if VEC_BYTES == CACHE_LINE
-#define FOR_EACH_SLIDER(X) \
-    X(3, 3, 1, 2) X(3, 3, 1, 1) X(3, 3, 2, 1) X(2, 2, 1, 1) X(2, 1, 1, 1) X(1, 2, 1, 1) X(1, 1, 1, 1)
+#define FOR_EACH_SLIDER(X)                    \
+    X(3, 3, 1, 2) X(3, 3, 1, 1) X(3, 3, 2, 1) \
+    X(2, 2, 1, 1) X(2, 1, 1, 1) X(1, 2, 1, 1) X(1, 1, 1, 1)
 #else
 #define FOR_EACH_SLIDER(X)
 #endif

@@ -1,4 +1,4 @@
-/* One output row of a depthwise convolution, across channels. Strides count bytes. */
+/* A row or two of a depthwise convolution's outputs, across channels. Strides count bytes. */
 #pragma once
 
 #include "../isa.h"

@@ -21,9 +21,8 @@ typedef struct {
 } cursor;
 
 /* The lines that one tile prefetches. Every other tile serves the wish list first. */
-FC_INLINE fc_fetch next_fetch(const fc_gemm *g, cursor *place, int wishes_first)
+FC_INLINE fc_fetch next_fetch(const fc_gemm *g, cursor *place, int64_t most, int wishes_first)
 {
-    const int64_t most = g->segments * (g->depth / ROUND * 2);
     const char *line = place->ahead;
     int wishes = fc_has_wishes(g->wishlist) && most;
     if (wishes && (wishes_first || line >= place->ahead_end))
@@ -98,7 +97,8 @@ FC_INLINE void multiply_tiles(const fc_gemm *g, cursor *place, int64_t count, co
     volatile const int64_t segment_bytes = g->depth * g->b_step;
     volatile const int64_t round_bytes = g->depth / ROUND * ROUND * g->b_step;
     for (; count > 0; count--, place->row += rows) {
-        const fc_fetch wanted = next_fetch(g, place, count % 2 == 0);
+        const int64_t lines = g->segments * (g->depth / ROUND * 2);
+        const fc_fetch wanted = next_fetch(g, place, lines, count % 2 == 0);
         /* On the stack, or GCC parks them in vector registers, at the FMAs' cost. */
         const char *volatile last_line = wanted.last;
         volatile int64_t line_step = wanted.step, segment = 0;
@@ -138,6 +138,64 @@ FC_INLINE void multiply_tiles(const fc_gemm *g, cursor *place, int64_t count, co
     }
 }
 
+/* A tile one vector wide is bound by its loads, so every other instruction counts. Where its terms
+ * are adjacent in both a and b, a STRETCH of them needs no arithmetic on addresses. */
+enum { STRETCH = 8 };
+
+FC_INLINE int is_narrow(const fc_gemm *g)
+{
+    const int one_vector = g->columns <= VEC_LANES && g->b_step == VEC_BYTES && !g->b_segments;
+    return one_vector && g->a_step == ITEM && g->depth >= STRETCH;
+}
+
+FC_INLINE void add_adjacent(vec sums[MAX_ROWS][MAX_VECTORS], const char *a[MAX_ROWS],
+                            int64_t *offset, const char **b, fc_fetch *wanted, const int terms)
+{
+    FC_UNROLL
+    for (int k = 0; k < terms; k++) {
+        const vec across = vec_load(at(*b, k * VEC_BYTES));
+        if (terms == STRETCH) {
+            __builtin_prefetch(wanted->line, 0, 2);
+            wanted->line += wanted->step;
+        }
+        FC_UNROLL
+        for (int i = 0; i < MAX_ROWS; i++)
+            VEC_ADD_PRODUCT(sums[i][0], vec_splat(at(a[i], *offset)[k]), across);
+    }
+    *offset += terms * ITEM;
+    *b += terms * VEC_BYTES;
+    OPAQUE(*offset);
+    OPAQUE(*b);
+}
+
+static void narrow_tiles(const fc_gemm *g, cursor *place, int64_t count)
+{
+    for (; count > 0; count--, place->row += MAX_ROWS) {
+        const int64_t lines = g->segments * (g->depth / STRETCH * STRETCH);
+        fc_fetch wanted = next_fetch(g, place, lines, count % 2 == 0);
+        const char *a[MAX_ROWS], *b = g->b;
+        vec sums[MAX_ROWS][MAX_VECTORS];
+        FC_UNROLL
+        for (int i = 0; i < MAX_ROWS; i++) {
+            sums[i][0] = vec_zero();
+            a[i] = g->a + g->a_rows[place->row + i];
+            OPAQUE(a[i]);
+        }
+        for (volatile int64_t segment = 0; segment < g->segments; segment = segment + 1) {
+            int64_t offset = g->a_segments[segment], left = g->depth;
+            for (; left >= STRETCH; left -= STRETCH) {
+                add_adjacent(sums, a, &offset, &b, &wanted, STRETCH);
+                wanted.line = wanted.line < wanted.last ? wanted.line : wanted.last;
+            }
+            FC_UNROLL
+            for (int terms = STRETCH / 2; terms; terms /= 2)
+                if (left & terms)
+                    add_adjacent(sums, a, &offset, &b, &wanted, terms);
+        }
+        store_tile(g, place, sums, MAX_ROWS, 1);
+    }
+}
+
 #define TILE(rows, vectors)                                                                \
     static void tiles_##rows##x##vectors(const fc_gemm *g, cursor *place, int64_t count)   \
     {                                                                                      \
@@ -164,8 +222,12 @@ static void multiply(const fc_gemm *g)
         int64_t left = (g->columns - place.column + VEC_LANES - 1) / VEC_LANES;
         int vectors = left < widest ? (int)left : widest;
         place.row = 0;
+        if (is_narrow(g))
+            narrow_tiles(g, &place, g->rows / MAX_ROWS);
+        if (place.row == g->rows)
+            return;
         /* Rows are shared out evenly, since a very short tile is bound by latency. */
-        uint32_t rows = (uint32_t)g->rows, tallest = TILE_ROWS(vectors);
+        uint32_t rows = (uint32_t)(g->rows - place.row), tallest = TILE_ROWS(vectors);
         uint32_t count = (rows + tallest - 1) / tallest, height = rows / count;
         uint32_t taller = rows - height * count;
         if (taller)
