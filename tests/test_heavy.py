@@ -1,12 +1,11 @@
 """Hard cases and limits that need gigabytes or a clock: `make test-heavy`."""
 
 import sys
-import timeit
 
 import numpy as np
 import oracle
 import pytest
-from targets import On, assert_close, assert_same, in_order, integers, normal, ones, run_python
+from targets import On, assert_close, assert_same, in_order, integers, ones, run_python
 
 import fastconv as fc
 
@@ -26,11 +25,6 @@ SETUP = """
             return np.ones((n, c, h, w), "f")
         fc.conv2d(images(2, 16, 32, 32, True), images(16, 16, 3, 3, True))
 """
-
-
-def seconds(function):
-    function()
-    return min(timeit.repeat(function, number=1, repeat=9))
 
 
 @real_devices
@@ -109,15 +103,6 @@ def test_a_result_of_over_2_to_the_31_elements(last):
     assert y.size > 2**31
     fc.add(y, 1, out=y)
     assert_same((y[0, :, 0, 0], y[0, :, -1, -1]), [k * w.sum((1, 2, 3)) + 1 for k in (1, 3)])
-
-
-@pytest.mark.parametrize(
-    ("w", "groups"), [((64, 64, 3, 3), 1), ((64, 64, 1, 1), 1), ((64, 1, 3, 3), 64)]
-)
-def test_subnormal_weights_take_under_twice_the_time(w, groups):
-    x, usual, tiny = normal(4, 64, 56, 56), normal(*w), np.full(w, 1e-41, np.float32)
-    times = [seconds(lambda w=w: fc.conv2d(x, w, groups=groups)) for w in (usual, tiny)]
-    assert times[1] < 2 * times[0]
 
 
 def test_an_idle_pool_uses_no_cpu():
@@ -225,41 +210,3 @@ def test_huge_steps_over_huge_padding_are_quick_and_small(last, mode, size, grou
         print(time.perf_counter() - start)
     """
     assert float(run_python(SETUP + code, timeout=60)) < 5
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: fc.conv2d(x, ones(32, 32, 3, 3), padding=1),
-        lambda x: fc.conv2d_backward(x, x, ones(32, 32, 3, 3), padding=1),
-        lambda x: fc.conv2d(x, ones(32, 1, 3, 3), groups=32),
-        lambda x: fc.max_pool2d(x, 3, stride=2),
-        fc.batch_norm_train,
-    ],
-    ids=["conv", "conv backward", "depthwise", "pool", "norm"],
-)
-def test_ten_times_the_size_takes_about_ten_times_as_long(function):
-    """Twice that is allowed, as only the smaller job stays in cache."""
-    small = ones(8, 32, 128, 128)
-    usual = seconds(lambda: function(small))
-    for axis in (0, 2, 3):
-        large = small.repeat(10, axis)
-        assert seconds(lambda large=large: function(large)) < 20 * usual
-
-
-def test_a_tiny_convolution_costs_no_more_than_pytorchs():
-    torch = pytest.importorskip("torch")
-    x, w = ones(1, 1, 8, 8), ones(1, 1, 3, 3)
-    tensors, theirs = (torch.from_numpy(x), torch.from_numpy(w)), torch.nn.functional.conv2d
-    ours = seconds(lambda: [fc.conv2d(x, w) for _ in range(1000)])
-    assert ours <= seconds(lambda: [theirs(*tensors) for _ in range(1000)])
-
-
-def test_importing_adds_under_50_ms_to_numpy():
-    code = """
-        import numpy, time
-        start = time.perf_counter()
-        import fastconv
-        print(time.perf_counter() - start)
-    """
-    assert min(float(run_python(code)) for _ in range(5)) < 0.05

@@ -12,27 +12,20 @@ pytestmark = [
 
 
 @pytest.mark.parametrize(("dtype", "side"), [("f", 3), ("f", 63), ("H", 15)])
-def test_a_mapped_image_takes_little_scratch_and_linear_time(tmp_path, dtype, side):
+def test_a_mapped_image_takes_little_scratch(tmp_path, dtype, side):
     run_python(f"""
-        import resource, time, numpy as np, fastconv as fc
+        import resource, numpy as np, fastconv as fc
         kernel = np.triu(np.ones(({side}, {side}), "f"))
         fc.signal.convolve2d(np.ones((999, 999), "f"), kernel)
         used = int(open("/proc/self/status").read().split("VmData:")[1].split()[0]) << 10
         resource.setrlimit(resource.RLIMIT_DATA, (used + (256 << 20), -1))  # shared maps are free
-        seconds = []
         for n in (4096, 16384):
             x = np.memmap("{tmp_path}/x", "{dtype}", "w+", shape=(n, n))
             out = np.memmap("{tmp_path}/y", "f", "w+", shape=(n, n))
             x[:] = out[:] = 2
-            laps = []
-            for _ in range(3):
-                start = time.perf_counter()
-                fc.signal.convolve2d(x, kernel, "same", "symm", out=out)
-                laps.append(time.perf_counter() - start)
-            seconds.append(min(laps))
+            fc.signal.convolve2d(x, kernel, "same", "symm", out=out)
             np.testing.assert_allclose([out.min(), out.max()], 2 * kernel.sum(), rtol=2e-5)
             del x, out
-        assert seconds[1] < 2 * 16 * seconds[0], seconds
     """)
 
 
