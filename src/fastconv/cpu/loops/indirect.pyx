@@ -331,7 +331,7 @@ cdef int sum_boxes(
             share.inputs,
         )
         aim_at_pixels(job, &gemm, share, source, target, scratch)
-        start, gemm.b_step = 0, wide * item
+        start = 0
         sparse = job.blocks.sparse and job.tools.sparse.pays(&gemm)
         while start < share.outputs:
             sparse &= share.outputs - start >= wide

@@ -95,7 +95,7 @@ cdef struct PrivateJob:
 cdef void run_on_private_weights(void *context, int64_t index, void *scratch) noexcept nogil:
     cdef PrivateJob *shared = <PrivateJob *>context
     cdef Job *own = <Job *>(<char *>scratch + shared.job.scratch.packed)
-    cdef bint *is_packed = <bint *>(<char *>scratch + 32)  # past the task's own notes
+    cdef bint *is_packed = <bint *>(<char *>scratch + 8)
     cdef int64_t part
     if not is_packed[0]:
         own[0], is_packed[0] = shared.job, True
