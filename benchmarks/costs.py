@@ -4,7 +4,6 @@ import importlib.util
 import statistics
 import subprocess
 import sys
-import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import fastconv as fc
+from benchmarks.harness import Contender, time_in_turns
 
 IMPORT = """
 import numpy, time
@@ -25,19 +25,19 @@ def _ones(*shape: int) -> np.ndarray:
     return np.ones(shape, np.float32)
 
 
-def _seconds(function: Callable[..., Any], *arguments: Any, calls: int = 1) -> float:
+def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
     call = partial(function, *arguments)
-    call()
-    return statistics.median(timeit.repeat(call, number=calls, repeat=9)) / calls
+    call()  # or planning would be taken for the length of a call
+    return time_in_turns([Contender("", call)], rounds=9)[0]
 
 
 def _print_overheads() -> None:
     tiny = _ones(1, 1, 8, 8), _ones(1, 1, 3, 3)
-    print(f"tiny conv2d: {_seconds(fc.conv2d, *tiny, calls=5000) * 1e6:.1f} µs")
+    print(f"tiny conv2d: {_seconds(fc.conv2d, *tiny) * 1e6:.1f} µs")
     if importlib.util.find_spec("torch"):
         import torch
 
-        seconds = _seconds(torch.nn.functional.conv2d, *map(torch.from_numpy, tiny), calls=5000)
+        seconds = _seconds(torch.nn.functional.conv2d, *map(torch.from_numpy, tiny))
         print(f"tiny conv2d in PyTorch: {seconds * 1e6:.1f} µs")
     imports = [float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5)]
     print(f"import, after NumPy: {statistics.median(imports) * 1e3:.0f} ms")
