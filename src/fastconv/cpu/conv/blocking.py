@@ -148,7 +148,8 @@ def merges_taps(p: Problem) -> bool:
 def indirect(p: Problem, core: Core) -> Blocks:
     panel, sparse = core.panel_for(p.outputs), may_skip_zeros(p, core)
     unit = core.sparse_panel if sparse else panel
-    inputs = _input_block(p, core, 1280 if core.bf16 else 1024 if sparse else 640)
+    # A faster unit needs longer sums to repay storing them.
+    inputs = _input_block(p, core, 1280 * core.bf16.rate if core.bf16 else 1024 if sparse else 640)
     if sparse and p.taps > 1 and 64 < inputs < p.inputs and core.lanes == 8:
         inputs = 64  # a tap's terms are then one block of the sparse product, and not two
     outputs = _outputs_for_window(p, core, 256, unit)
@@ -186,7 +187,8 @@ def indirect_gradient(p: Problem, core: Core) -> Blocks:
     unit = core.sparse_panel if sparse else panel
     outputs = even_block(p.outputs, core.cache // 4 // (inputs * p.taps_per_sweep), unit)
     blocks = Blocks(inputs=inputs, outputs=panel, panel=panel, sparse=sparse)
-    blocks = _with_box(p, blocks, _LONGEST_SUM, core.cache // 2, False)
+    longest = _LONGEST_SUM * (min(core.bf16.rate, 2) if core.bf16 else 1)
+    blocks = _with_box(p, blocks, longest, core.cache // 2, False)
     blocks = blocks._replace(outputs=min(outputs, even_block(p.outputs, 256, unit)))
     blocks = with_parts(p, blocks, blocks.boxes(p), ceil_div(768, blocks.pixels))
     if p.rows.grid == p.batch == 1:  # one long row can be cut into equal parts

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fastconv.cpu.conv.blocking import Blocks, with_parts, with_shares
+from fastconv.cpu.conv.blocking import REDUCTION_TASKS, Blocks, with_parts, with_shares
 from fastconv.cpu.conv.problem import Line, Problem
+from fastconv.cpu.loops.runtime import SCRATCH_OF_ALL_THREADS
 from fastconv.cpu.tiling import ASSUMED_CORES, Core, even_block
 from fastconv.specs.counting import ceil_div, round_up
 
@@ -155,6 +156,18 @@ def _correlation(p: Problem, core: Core, number: int) -> Plan:
     return Plan(p.groups * (p.tiles(form.side) * per_tile + _FILTER_CYCLES * filters), p, own)
 
 
+def _within_scratch(p: Problem, blocks: Blocks, core: Core) -> Blocks:
+    """The pool would leave some cores idle, if their shares together outgrew its scratch."""
+    form, threads = FORMS[blocks.form], min(core.cores, REDUCTION_TASKS)
+    while blocks.inputs >= 2 * core.lanes and not blocks.merge_inputs:
+        sums = (form.points**2 + form.taps**2) * blocks.inputs * blocks.outputs
+        spectra = form.points**2 * blocks.cols * (blocks.inputs + blocks.outputs)
+        if (sums + spectra) * p.itemsize * threads <= SCRATCH_OF_ALL_THREADS:
+            break
+        blocks = blocks._replace(inputs=even_block(p.inputs, blocks.inputs // 2, core.lanes))
+    return blocks
+
+
 def _weight_gradient(p: Problem, core: Core, number: int) -> Plan:
     form, blocks = FORMS[number], _merged(p, core, number)
     tiles = p.tiles(form.side)
@@ -172,7 +185,7 @@ def _weight_gradient(p: Problem, core: Core, number: int) -> Plan:
     per_tile = products * (1 + _SUM_OVERHEAD / box) + transforms * form.transform_cycles
     per_tile += shares * _merging_cycles(p, form, blocks)
     filters = form.points**2 * blocks.parts * shares * depth * vectors
-    blocks = with_shares(p, blocks, core, 2 * core.lanes)
+    blocks = _within_scratch(p, with_shares(p, blocks, core, 2 * core.lanes), core)
     return Plan(
         tiles * per_tile + _FILTER_CYCLES * filters, p, blocks._replace(panel=blocks.outputs)
     )

@@ -15,7 +15,7 @@ from fastconv.cpu.loops.layer cimport (
 from fastconv.cpu.loops.micro cimport fc_gemm, fc_patch, fc_prefetch_queue
 from fastconv.cpu.loops.offsets cimport bf16_of, list_pixels, list_taps, prefetch_source, route
 from fastconv.cpu.loops.pairs cimport (
-    FC_SPARE_ROWS, Lines, depth_for, round_lines, round_patch, table_of,
+    FC_SPARE_ROWS, Lines, depth_for, round_lines, round_patch, rounded_pitch, table_of,
 )
 from fastconv.cpu.loops.runtime cimport ceil_div
 from fastconv.cpu.loops.staging cimport (
@@ -133,7 +133,10 @@ cdef int64_t set_gemm_input(
         merged.taps = merged.advance = 1
         across = &merged
     elif down.taps and across.taps and bf16_of(job):
-        pixels = packed_pixels(scratch + job.scratch.spectra, source, pixel, job.tools.item)
+        pixels = packed_pixels(
+            scratch + job.scratch.spectra, source, rounded_pitch(bf16_of(job), source.channels),
+            job.tools.item,
+        )
         if not is_rounded:
             round_region(job, pixels, source, scratch)
     elif down.taps and across.taps:
@@ -354,7 +357,7 @@ cdef class IndirectCorrelator(Correlator):
             spare = FC_SPARE_ROWS * problem.cols.samples(min(2, blocks.cols))
             side = problem.cols.sweeps[0].taps if blocks.merge_inputs else 1
             job.scratch.spectra = self.reserve(
-                (blocks.source_pixels(problem) + spare) * side * depth * item
+                (blocks.source_pixels(problem) + spare) * (side * depth * item + 64)
             )
             whole, rest = divmod(job.inputs, blocks.inputs)
             job.packed_panel = problem.taps // side * (

@@ -33,7 +33,7 @@ cdef struct Lines:  # float32 rows of a, or columns of b
 
 
 cdef inline const fc_bf16_table *table_of(unit) except? NULL:
-    """Of a `fastconv.cpu.bf16.Unit`, or NULL for None."""
+    """Of a `fastconv.cpu.tiling.Bf16Unit`, or NULL for None."""
     return <const fc_bf16_table *><size_t>(unit.table if unit else 0)
 
 
@@ -43,6 +43,12 @@ cdef inline int64_t depth_for(const fc_bf16_table *bf16, int64_t terms) noexcept
         return terms
     cdef int64_t pairs = ceil_div(terms, 2)
     return round_up(pairs, ceil_div(pairs, bf16.pairs_at_once))
+
+
+cdef inline int64_t rounded_pitch(const fc_bf16_table *bf16, int64_t channels) noexcept nogil:
+    """From one rounded pixel to the next. Long ones would crowd into a few of the cache's sets."""
+    cdef int64_t nbytes = depth_for(bf16, channels) * FC_PAIR_BYTES
+    return nbytes if nbytes % 256 else nbytes + 64
 
 
 cdef inline void round_lines(
@@ -59,8 +65,8 @@ cdef inline void round_patch(
     const fc_bf16_table *bf16, const fc_patch *patch, int64_t rows, int64_t cols,
     int64_t channels, char *to,
 ) noexcept nogil:
-    """Into dense pixels, with zeros for those that the patch lacks."""
-    cdef int64_t pixel = depth_for(bf16, channels) * FC_PAIR_BYTES, y, done = 0, start
+    """Into pixels at their `rounded_pitch`, with zeros for those that the patch lacks."""
+    cdef int64_t pixel = rounded_pitch(bf16, channels), y, done = 0, start
     cdef Lines lines = Lines(
         NULL, patch.right - patch.left, patch.col, channels, sizeof(float), NULL
     )

@@ -12,6 +12,7 @@ cnp.import_array()
 cdef extern from "pool.h" nogil:
     enum:
         FC_MAX_THREADS
+        FC_SCRATCH_OF_ALL_THREADS
         FC_NO_MEMORY
         FC_CANCELLED
 
@@ -50,6 +51,7 @@ cdef extern from *:
 
 ISA_NAMES = ("generic", "avx2", "avx512", "neon")
 MAX_THREADS = FC_MAX_THREADS
+SCRATCH_OF_ALL_THREADS = FC_SCRATCH_OF_ALL_THREADS
 
 cdef int chosen_isa = 0
 cdef int pool_threads = 1

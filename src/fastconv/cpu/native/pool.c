@@ -15,7 +15,6 @@
 #include "float_mode.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
-#define SCRATCH_OF_ALL_THREADS ((size_t)46 << 20)
 #define SCRATCH_KEPT_PER_THREAD ((size_t)8 << 20)
 #define WORKER_STACK ((size_t)1 << 20)
 /* Long enough to bridge the Python between two layers, and short enough to be no load at rest. */
@@ -275,8 +274,8 @@ static int useful_threads(const fc_job *job)
     int64_t threads = job->threads < FC_MAX_THREADS ? job->threads : FC_MAX_THREADS;
     if (threads > job->count)
         threads = job->count;
-    if (job->scratch_bytes && (size_t)threads > SCRATCH_OF_ALL_THREADS / job->scratch_bytes)
-        threads = (int64_t)(SCRATCH_OF_ALL_THREADS / job->scratch_bytes);
+    if (job->scratch_bytes && (size_t)threads > FC_SCRATCH_OF_ALL_THREADS / job->scratch_bytes)
+        threads = (int64_t)(FC_SCRATCH_OF_ALL_THREADS / job->scratch_bytes);
     return (int)threads;
 }
 

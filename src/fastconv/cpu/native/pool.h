@@ -5,6 +5,7 @@
 #include <stdint.h>
 
 #define FC_MAX_THREADS 256
+#define FC_SCRATCH_OF_ALL_THREADS (46 << 20) /* a job that needs more runs on fewer threads */
 
 /* `scratch` belongs to the running thread, is 64-byte aligned, and holds whatever that thread's
  * previous task left. Its first 64 bytes start each job as zero, for notes on what it holds. */

@@ -5,6 +5,7 @@
 #include "bf16.h"
 
 enum { TILE_ROWS = FC_SPARE_ROWS + 1, TILE_PAIRS = 16, LINES_PER_STEP = 8 };
+enum { BLOCK_ROWS = 2 * TILE_ROWS, BLOCK_COLUMNS = 2 * VEC_LANES };
 
 /* GCC's intrinsics do not say which memory LDTILECFG and TILELOADD read. */
 #define PUBLISH(address) __asm__ volatile("" : : "r"(address) : "memory")
@@ -28,36 +29,97 @@ static void configure_tiles(int pairs)
 }
 
 /* A tile's rows are evenly spaced, and a box's pixels are not: padding lies between its rows. So a
- * tile also takes whatever lies between, and the sums of those rows are dropped. */
+ * tile also takes whatever lies between, and the sums of those rows are dropped. Returns a bit for
+ * each of the tile's rows that is kept. */
+FC_INLINE uint32_t take_rows(const fc_gemm *g, cursor *place, int64_t row_pitch)
+{
+    const int64_t *rows = g->a_rows + place->row, left = g->rows - place->row;
+    if (left >= TILE_ROWS) {
+        const __m512i steps = _mm512_set_epi64(7, 6, 5, 4, 3, 2, 1, 0) * row_pitch + rows[0];
+        const __mmask8 even =
+            _mm512_cmpeq_epi64_mask(_mm512_loadu_si512(rows), steps) &
+            _mm512_cmpeq_epi64_mask(_mm512_loadu_si512(rows + 8), steps + 8 * row_pitch);
+        if (even == 0xFF) {
+            place->row += TILE_ROWS;
+            return 0xFFFF;
+        }
+    }
+    uint32_t kept = 0;
+    int64_t count = 0;
+    for (int i = 0; i < TILE_ROWS && count < left; i++)
+        if (rows[count] == rows[0] + i * row_pitch) {
+            kept |= 1u << i;
+            count++;
+        }
+    place->row += count;
+    return kept;
+}
+
+/* The rows of two tiles of a. */
 typedef struct {
-    const char *a;
+    const char *upper, *lower;
     const int64_t *c_rows;
-    int count;
-    uint8_t tile_rows[TILE_ROWS];
+    uint32_t kept;
 } band;
 
 FC_INLINE band next_band(const fc_gemm *g, cursor *place, int64_t row_pitch)
 {
-    band rows = {.c_rows = g->c_rows + place->row};
-    if (place->row == g->rows)
-        return rows;
-    const int64_t first = g->a_rows[place->row];
-    rows.a = g->a + first;
-    for (int i = 0; i < TILE_ROWS && place->row < g->rows; i++)
-        if (g->a_rows[place->row] == first + i * row_pitch) {
-            rows.tile_rows[rows.count++] = i;
-            place->row++;
-        }
+    band rows = {.upper = g->a + g->a_rows[place->row], .c_rows = g->c_rows + place->row};
+    rows.kept = take_rows(g, place, row_pitch);
+    if (place->row < g->rows) {
+        rows.lower = g->a + g->a_rows[place->row];
+        rows.kept |= take_rows(g, place, row_pitch) << TILE_ROWS;
+    }
     return rows;
 }
 
-static void finish_tile(const fc_gemm *g, const band *rows, int64_t column, const vec *sums)
+/* A block's sums have left the tiles, and get their epilogue while the next block multiplies. */
+typedef struct {
+    uint32_t rows; /* a bit for each that is left */
+    const int64_t *c_rows;
+    char *c;
+    const char *addend;
+    __mmask16 lanes[2];
+    vec bias[2], low, high;
+} unfinished;
+
+FC_INLINE unfinished unfinished_at(const fc_gemm *g, const band *rows, int64_t column)
 {
-    const int64_t lanes = g->columns - column;
-    const finisher with = finisher_at(&g->epilogue, column, lanes);
-    char *c = g->c + column * ITEM;
-    for (int i = 0; i < rows->count; i++)
-        finish(&with, sums[rows->tile_rows[i]], c, rows->c_rows[i], lanes);
+    const fc_epilogue *epilogue = &g->epilogue;
+    const int64_t left = g->columns - column, offset = column * ITEM;
+    const uint32_t lanes = left >= BLOCK_COLUMNS ? UINT32_MAX : (1u << left) - 1;
+    unfinished block = {
+        .rows = rows->kept,
+        .c_rows = rows->c_rows,
+        .c = g->c + offset,
+        .addend = epilogue->addend ? epilogue->addend + offset : NULL,
+        .lanes = {lanes, lanes >> VEC_LANES},
+        .low = vec_splat(epilogue->low),
+        .high = vec_splat(epilogue->high),
+    };
+    FC_UNROLL
+    for (int j = 0; j < 2; j++)
+        if (epilogue->bias)
+            block.bias[j] =
+                _mm512_maskz_loadu_ps(block.lanes[j], at(epilogue->bias, offset + j * VEC_BYTES));
+    return block;
+}
+
+FC_INLINE void finish_rows(unfinished *block, const vec (*sums)[2], int most)
+{
+    for (; most && block->rows; most--, block->rows &= block->rows - 1) {
+        const vec *row = sums[__builtin_ctz(block->rows)];
+        const int64_t start = *block->c_rows++;
+        FC_UNROLL
+        for (int j = 0; j < 2; j++) {
+            const int64_t offset = start + j * VEC_BYTES;
+            vec sum = row[j] + block->bias[j];
+            if (block->addend)
+                sum += _mm512_maskz_loadu_ps(block->lanes[j], block->addend + offset);
+            _mm512_mask_storeu_ps(block->c + offset, block->lanes[j],
+                                  vec_min(block->high, vec_max(block->low, sum)));
+        }
+    }
 }
 
 FC_INLINE void prefetch_some(fc_fetch *wanted)
@@ -68,69 +130,84 @@ FC_INLINE void prefetch_some(fc_fetch *wanted)
     }
 }
 
-static void multiply_block(const fc_gemm *g, cursor *place, const band *upper, const band *lower,
-                           int64_t row_pitch, int pairs)
+/* Each step also finishes its `share` of the last block's rows. */
+FC_INLINE void multiply_block(const fc_gemm *g, cursor *place, const band *rows, int64_t row_pitch,
+                              int pairs, int64_t steps, unfinished *last, int share, vec (*sums)[2],
+                              const int tall, const int wide)
 {
-    const int tall = lower->count > 0, wide = g->columns - place->column > VEC_LANES;
-    const int64_t steps = g->depth / pairs, b_step = g->b_step;
-    const int queue_first = place->column / (2 * VEC_LANES) % 2;
-    fc_fetch wanted = next_fetch(g, place, g->segments * steps * LINES_PER_STEP, queue_first);
+    const int64_t b_step = g->b_step, segments = g->segments;
     const char *b = g->b + place->column * ITEM;
+    fc_fetch wanted = {0};
     _tile_zero(0);
     _tile_zero(1);
     _tile_zero(2);
     _tile_zero(3);
-    for (int64_t segment = 0; segment < g->segments; segment++) {
+    for (int64_t segment = 0; segment < segments; segment++) {
         int64_t offset = g->a_segments[segment];
         for (int64_t step = 0; step < steps; step++) {
-            _tile_loadd(4, upper->a + offset, row_pitch);
+            _tile_loadd(4, rows->upper + offset, row_pitch);
             _tile_loadd(6, b, b_step);
             _tile_dpbf16ps(0, 4, 6);
             if (wide) {
                 _tile_loadd(7, b + VEC_BYTES, b_step);
                 _tile_dpbf16ps(1, 4, 7);
             }
+            finish_rows(last, sums, share / 2);
             if (tall) {
-                _tile_loadd(5, lower->a + offset, row_pitch);
+                _tile_loadd(5, rows->lower + offset, row_pitch);
                 _tile_dpbf16ps(2, 5, 6);
             }
             if (tall && wide)
                 _tile_dpbf16ps(3, 5, 7);
+            finish_rows(last, sums, share - share / 2);
+            const int64_t steps_left = (segments - segment) * steps - step;
+            if (!wanted.step || wanted.line > wanted.last)
+                wanted = next_fetch(g, place, steps_left * LINES_PER_STEP, 0);
             prefetch_some(&wanted);
             offset += pairs * FC_PAIR_BYTES;
             b += pairs * b_step;
         }
     }
-    vec sums[4][TILE_ROWS];
-    _tile_stored(0, sums[0], VEC_BYTES);
+    finish_rows(last, sums, BLOCK_ROWS);
+    PUBLISH(sums);
+    _tile_stored(0, &sums[0][0], sizeof *sums);
     if (wide)
-        _tile_stored(1, sums[1], VEC_BYTES);
+        _tile_stored(1, &sums[0][1], sizeof *sums);
     if (tall)
-        _tile_stored(2, sums[2], VEC_BYTES);
+        _tile_stored(2, &sums[TILE_ROWS][0], sizeof *sums);
     if (tall && wide)
-        _tile_stored(3, sums[3], VEC_BYTES);
-    for (int i = 0; i <= tall; i++)
-        for (int j = 0; j <= wide; j++)
-            finish_tile(g, i ? lower : upper, place->column + j * VEC_LANES, sums[2 * i + j]);
+        _tile_stored(3, &sums[TILE_ROWS][1], sizeof *sums);
+    *last = unfinished_at(g, rows, place->column);
 }
 
 /* Each call configures the tiles and releases them, since another library may use them in between
  * on the same thread, and a thread that holds them is slower to switch. */
-static void multiply(const fc_gemm *g, int64_t row_pitch)
+static void multiply(const fc_gemm *product, int64_t row_pitch)
 {
+    const fc_gemm copy = *product, *g = &copy; /* which the stores cannot alias */
     int pairs = TILE_PAIRS; /* every step takes as many, so that one configuration serves */
     while (g->depth % pairs)
         pairs--;
+    const int64_t steps = g->depth / pairs;
+    const int share = g->segments ? 1 + (BLOCK_ROWS - 1) / (g->segments * steps) : 0;
     cursor place = {0};
     if (g->ahead_bytes)
         place = (cursor){.ahead = g->ahead, .ahead_end = g->ahead + g->ahead_bytes};
+    unfinished last = {0};
+    vec sums[BLOCK_ROWS][2];
     configure_tiles(pairs);
     while (place.row < g->rows) {
-        const band upper = next_band(g, &place, row_pitch);
-        const band lower = next_band(g, &place, row_pitch);
-        for (place.column = 0; place.column < g->columns; place.column += 2 * VEC_LANES)
-            multiply_block(g, &place, &upper, &lower, row_pitch, pairs);
+        const band rows = next_band(g, &place, row_pitch);
+        for (place.column = 0; place.column < g->columns; place.column += BLOCK_COLUMNS) {
+            const int tall = rows.lower != NULL, wide = g->columns - place.column > VEC_LANES;
+            if (tall && wide) /* as constants, which take the branches out of the loop */
+                multiply_block(g, &place, &rows, row_pitch, pairs, steps, &last, share, sums, 1, 1);
+            else
+                multiply_block(g, &place, &rows, row_pitch, pairs, steps, &last, share, sums, tall,
+                               wide);
+        }
     }
+    finish_rows(&last, sums, BLOCK_ROWS);
     _tile_release();
 }
 
