@@ -1,5 +1,6 @@
 """Every CUDA kernel compiles for three generations of card, and the disk cache is robust."""
 
+import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,12 +38,14 @@ def layer_specs(card):
     yield conv(ConvForward, 32, 32, 3, groups=4, precision="tf32")
     yield conv(ConvForward, 3, 16, 3, channels_last=False, activation=GELU)
     yield conv(ConvInputGradient, 3, 32, 3, 2, precision="fp16", weights_channels_last=False)
-    yield conv(ConvWeightGradient, 16, 16, 3, precision="tf32")
+    yield conv(ConvWeightGradient, 16, 32, 3, precision="tf32")
+    yield conv(ConvForward, 3, 32, 3)
     if card is not T4:  # which has no 16-bit products
         yield narrowed(conv(ConvForward, 16, 16, 3, precision="fp16"), card, "fp16")
         yield narrowed(conv(ConvWeightGradient, 32, 32, 3, precision="bf16"), card, "fp16")
     yield conv(ConvWeightGradient, 8, 8, 3, algorithm="direct")
     yield conv(ConvWeightGradient, 3, 8, 3)
+    yield conv(ConvWeightGradient, 3, 12, 3)
     strides = {"a_strides": (1, 50), "b_strides": (1, 7)}
     modes = {"algorithm": "auto", "precision": "float32"}
     yield Matmul(batch=(), m=50, k=7, n=31, dtype=FLOAT32, **strides, **modes)
@@ -143,6 +146,13 @@ def test_those_specs_reach_every_source_file():
     specs = [*layer_specs(H100), *signal_specs(H100)]
     reached = {step.program.source for spec in specs for step in steps(spec, H100)}
     assert reached == {name for name in compiler.sources() if name.endswith(".cu")}
+
+
+def test_no_unrolled_loop_is_the_bare_body_of_a_constant_branch():
+    """NVRTC can discard the next loop with it, which the stand-in's compiler does not."""
+    bare = re.compile(rb"if constexpr \([^;{]*\)\s+(EACH|UNROLL|ROLLED)")
+    assert bare.search(b"if constexpr (SPLIT) EACH(s, 3) {")
+    assert [name for name, text in compiler.sources().items() if bare.search(text)] == []
 
 
 def test_a_cached_kernel_is_not_compiled_again(monkeypatch):

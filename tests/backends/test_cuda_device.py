@@ -177,7 +177,34 @@ def test_random_windows_are_exact_on_integers(channels, filters, groups, precisi
 
 
 @needs_card
-@pytest.mark.parametrize(("group", "precision"), [(1, "float32"), (8, "tf32")])
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((31, 3, 75, 90), (64, 3, 7, 7), {"stride": 2, "padding": 3}),
+        ((3, 3, 21, 35), (32, 3, 3, 3), {"stride": 2}),
+        ((3, 2, 9, 40), (70, 2, 2, 5), {"padding": 4}),
+        ((3, 4, 18, 9), (24, 4, 5, 2), {"stride": (1, 2)}),
+        ((90, 16, 30, 33), (16, 16, 3, 3), {"padding": 1}),
+        ((3, 16, 19, 37), (32, 16, 3, 4), {"stride": (2, 1), "padding": 1}),
+        ((9, 96, 13, 18), (96, 8, 3, 3), {"groups": 12, "padding": (3, 0)}),
+        ((3, 24, 15, 35), (18, 8, 5, 5), {"groups": 3, "stride": 2}),
+    ],
+)
+def test_patches_are_exact_on_integers(engine, x, w, options, precision):
+    x, w, bias = channels_last(integers(*x)), integers(*w, seed=1), integers(w[0])
+    with fc.options(algorithm="direct"):
+        grad = channels_last(integers(*fc.conv2d(x, w, **options).shape, seed=2))
+        y = fc.conv2d(x, w, bias, residual=grad, activation="relu", **options)
+        gradients = fc.conv2d_backward(grad, x, w, **options)
+    with fc.options(precision=precision), fc.profile() as profile:
+        assert_same(On("cuda").conv2d(x, w, bias, residual=grad, activation="relu", **options), y)
+        assert "patches" in str(profile)
+        assert_same(On("cuda").conv2d_backward(grad, x, w, **options), gradients)
+
+
+@needs_card
+@pytest.mark.parametrize(("group", "precision"), [(1, "float32"), (8, "float32"), (8, "tf32")])
 def test_an_infinity_stays_in_its_group_and_its_taps(group, precision):
     x, w = channels_last(integers(2, 32, 7, 9)), ones(32, group, 3, 3)
     grad, options = channels_last(ones(2, 32, 5, 7)), {"groups": 32 // group}
@@ -201,27 +228,34 @@ def test_an_infinity_stays_in_its_group_and_its_taps(group, precision):
         ((4, 16, 30, 31), (16, 16, 3, 3), {"padding": 1}),
         ((70, 32, 9, 2), (40, 32, 3, 3), {"padding": 1, "stride": (2, 1)}),
         ((5, 96, 21, 22), (96, 1, 3, 3), {"groups": 96}),
+        ((5, 3, 21, 38), (32, 3, 3, 3), {"stride": 2}),
+        ((2, 32, 9, 10, 11), (48, 32, 3, 3, 3), {"padding": 1}),
+        ((2, 16, 9, 10, 11), (16, 16, 3, 2, 3), {"stride": 2, "padding": 1}),
+        ((2, 24, 6, 9, 10), (24, 1, 3, 3, 3), {"groups": 24}),
     ],
 )
 def test_images_in_16_bits_are_exact_on_integers(engine, x, w, options, precision, wide):
-    x, w = channels_last(integers(*x)), integers(*w, seed=1)
+    rank, card = len(w) - 2, On("cuda")
+    forward, backward = f"conv{rank}d", f"conv{rank}d_backward"
+    x, w = channels_last(integers(*x), rank), integers(*w, seed=1)
     with fc.options(algorithm="direct"):
-        grad = channels_last(integers(*fc.conv2d(x, w, **options).shape, seed=2))
-        y = fc.conv2d(x, w, residual=grad, **options)
-        dx, dw, db = fc.conv2d_backward(grad, x, w, **options)
+        grad = channels_last(integers(*getattr(fc, forward)(x, w, **options).shape, seed=2), rank)
+        y = getattr(fc, forward)(x, w, residual=grad, **options)
+        dx, dw, db = getattr(fc, backward)(grad, x, w, **options)
     if 4 not in wide:
-        y, dx = rounded(y, precision), rounded(dx, precision)
+        y, dx = rounded(y, precision), dx if x.shape[1] % 8 else rounded(dx, precision)
     with fc.options(precision=precision), narrowing("cuda", precision, wide):
-        assert_same(On("cuda").conv2d(x, w, residual=grad, **options), y)
-        assert_same(On("cuda").conv2d_backward(grad, x, w, **options), (dx, dw, db))
+        assert_same(getattr(card, forward)(x, w, residual=grad, **options), y)
+        assert_same(getattr(card, backward)(grad, x, w, **options), (dx, dw, db))
 
 
 @needs_card
 @pytest.mark.heavy
 @pytest.mark.parametrize("engine", ["mma.sync"], indirect=True)
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bf16"])
-def test_the_case_table_on_the_engine_of_other_cards(engine, precision):
-    for case in CASES:
+@pytest.mark.parametrize("share", range(8))
+def test_the_case_table_on_the_engine_of_other_cards(engine, precision, share):
+    for case in CASES[share::8]:
         with fc.options(precision=precision):
             error = worst_error(case.evaluate("cuda"), oracle_cases.expected(case))
         assert error <= TOLERANCES[precision], case.name

@@ -46,7 +46,7 @@ def hopper():
         (90, "bf16", True, (2, 3, 9, 11), (32, 3, 5, 5), {"stride": 2, "padding": 2}),
         (90, "tf32", True, (3, 16, 9, 14), (24, 16, 3, 3), {"padding": 2, "dilation": (1, 2)}),
         (90, "float32", True, (2, 128, 5, 9), (96, 64, 1, 3), {"groups": 2, "padding": (0, 1)}),
-        (90, "float32", True, (3, 16, 6, 7), (16, 16, 2, 3), {"padding": 1}),
+        (90, "float32", True, (3, 16, 6, 7), (16, 16, 1, 3), {"padding": 1}),
         (90, "bf16", True, (5, 16, 11, 8), (96, 16, 1, 1), {"stride": 2}),
         (90, "tf32", True, (2, 64, 7, 9), (64, 8, 3, 3), {"stride": (2, 1), "groups": 8}),
         (80, "float32", False, (2, 5, 9, 8), (7, 5, 2, 3), {"stride": (3, 2), "dilation": 2}),
@@ -142,6 +142,19 @@ def test_small_groups_keep_an_infinity_to_its_own_taps(hopper, group, options):
     assert 0 < np.isinf(expected).sum() < np.isfinite(expected).sum()
     dw = On(hopper).conv2d_backward(grad, x, w, needs=["weight"], **options)[1]
     np.testing.assert_array_equal(dw, expected)
+
+
+def test_patches_keep_an_infinity_to_its_own_taps(hopper):
+    """There are more tiles than warps, and the last ones overhang the images."""
+    x, w = in_order(integers(6, 16, 19, 19), True), 1 + np.abs(integers(16, 8, 2, 3, seed=1))
+    x[0, 1, -1, -1], x[4, 9, -1, 2] = np.inf, np.nan
+    grad = in_order(1 + np.abs(integers(6, 16, 18, 17, seed=2)), True)
+    with fc.options(algorithm="direct"):
+        expected = fc.conv2d(x, w, groups=2), fc.conv2d_backward(grad, x, w, groups=2)
+    with fc.profile() as profile:
+        assert_same(On(hopper).conv2d(x, w, groups=2), expected[0])
+        assert_same(On(hopper).conv2d_backward(grad, x, w, groups=2), expected[1])
+    assert sum(row.calls for row in profile.rows if "patches" in row.kernel) == 3
 
 
 def test_a_replayed_training_step_follows_the_cpu(hopper):

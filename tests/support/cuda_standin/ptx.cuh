@@ -77,6 +77,33 @@ void load_and_prefetch(float* values, const float* address) {
     memcpy(values, address, 4 * V);
 }
 
+// Copies land as late as they may, and their targets hold NaN until then.
+struct Copy {
+    void* target;
+    const void* source;
+    int bytes;
+};
+static struct {
+    int count;
+    Copy list[512];
+} started_copies[1024];
+
+template <int BYTES>
+void start_copy(void* target, const void* source, bool wanted) {
+    auto& mine = started_copies[standin::current];
+    if ((size_t)target % BYTES || (size_t)source % BYTES || mine.count == 512) abort();
+    memset(target, 0xff, BYTES);
+    mine.list[mine.count++] = {target, wanted ? source : nullptr, BYTES};
+}
+
+inline void await_copies() {
+    for (auto& mine = started_copies[standin::current]; mine.count;) {
+        const Copy& copy = mine.list[--mine.count];
+        if (copy.source) memcpy(copy.target, copy.source, copy.bytes);
+        else memset(copy.target, 0, copy.bytes);
+    }
+}
+
 inline unsigned round_off(float x, int dropped) {
     const unsigned bits = bits_of(x), half = (1u << (dropped - 1)) - 1 + (bits >> dropped & 1);
     return (x == x ? bits + half : 0x7fffffff) >> dropped << dropped;

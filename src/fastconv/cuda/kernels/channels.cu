@@ -69,7 +69,8 @@ struct Walker {
     }
 
     // Calls visit(offsets, wanted) for COUNT values at a time, of which the first is wanted. A
-    // second pass goes BACKWARD, to start with what the first left in the L2 cache.
+    // norm's first pass goes BACKWARD, so that each of its two starts with what the kernel before
+    // it left in the L2 cache.
     template <int COUNT, bool BACKWARD, typename Visit>
     DEVICE void sweep(Visit visit) const {
         if (!active()) return;
@@ -172,7 +173,7 @@ statistics(const TYPE_A* x, float* mean, float* rstd, float* running_mean, float
     await_earlier_kernels();
     const float old_mean = me.finishing(running_mean), old_var = me.finishing(running_var);
     Sums sums[V] = {};
-    me.sweep<2 * RUN, false>([&](const int* offsets, const bool* wanted) {
+    me.sweep<2 * RUN, true>([&](const int* offsets, const bool* wanted) {
         Loaded<V, TYPE_A> values[2 * RUN];
         int count = 0;
         EACH(u, 2 * RUN) {
@@ -241,7 +242,7 @@ normalise(const TYPE_A* x, const float* mean, const float* spread, const float* 
     auto rstd = me.statistic(spread, 1);
     if (p.from_variance) EACH(v, V) rstd[v] = 1 / sqrtf(rstd[v] + p.eps);
     const Affine affine(me, mean, rstd, weight, bias);
-    me.sweep<RUN, true>([&](const int* offsets, const bool* wanted) {
+    me.sweep<RUN, false>([&](const int* offsets, const bool* wanted) {
         Loaded<V, TYPE_A> values[RUN];
         Loaded<V, TYPE_RESIDUAL> extra[RUN];
         EACH(u, RUN) values[u] = load<V>(x + offsets[u], wanted[u]);
@@ -301,7 +302,7 @@ gradient_sums(const TYPE_B* grad, const TYPE_A* x, const float* mean, const floa
                 old_dbias = me.finishing(dbias, p.accumulate),
                 old_dweight = me.finishing(dweight, p.accumulate);
     Sums sums[V] = {};
-    me.sweep<RUN, false>([&](const int* offsets, const bool* wanted) {
+    me.sweep<RUN, true>([&](const int* offsets, const bool* wanted) {
         const Incoming in(grad, x, output, offsets, wanted);
         Pack<V> plain = {}, weighted = {};
         EACH(u, RUN) if (wanted[u]) {
@@ -335,7 +336,7 @@ KERNEL(THREADS, 1) input_gradient(const TYPE_B* grad, const TYPE_A* x, const flo
     const int columns = p.walk.sharing.divide(images * p.walk.channels);
     const auto shift = me.statistic(terms, 0);
     const auto slope = me.statistic(terms ? terms + columns : terms, 0);
-    me.sweep<RUN, true>([&](const int* offsets, const bool* wanted) {
+    me.sweep<RUN, false>([&](const int* offsets, const bool* wanted) {
         const Incoming in(grad, x, output, offsets, wanted);
         EACH(u, RUN) {
             auto inner = in.grad(u, affine, p.activation);

@@ -3,6 +3,7 @@
 #pragma once
 #include "ptx.cuh"
 
+// After `if constexpr`, these loops need braces: NVRTC 13 can discard the next loop with them.
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 #define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)

@@ -66,7 +66,7 @@ struct Depthwise {
     Rows rows;
     Cols cols;
     Planes planes;
-    int tiles, in_channels, out_channels;
+    int tiles;
     int channel_stride, tap_stride;  // within a filter
     Activation activation;
 };
@@ -92,7 +92,7 @@ struct Tile {
 
     DEVICE int offset(int i, int j) const {
         const int y = image * p.rows.out_size + p.rows.out(row, i);
-        return (y * p.cols.out_size + p.cols.out(col, j)) * p.out_channels;
+        return (y * p.cols.out_size + p.cols.out(col, j)) * OUT_CHANNELS;
     }
 
     // Calls visit(i, j, tap, input) for every product of the tile with one plane of the taps.
@@ -103,11 +103,11 @@ struct Tile {
         EACH(r, Rows::INPUTS) {
             const int y = p.rows.in(row, r);
             const int first = (source * p.rows.in_size + y) * p.cols.in_size + p.cols.in(col, 0);
-            const TYPE_A* line = x + first * p.in_channels;
+            const TYPE_A* line = x + first * IN_CHANNELS;
             EACH(c, Cols::INPUTS) {
                 const bool inside =
                     within(y, p.rows.in_size) && within(p.cols.in(col, c), p.cols.in_size);
-                const auto input = load<V>(line + c * COL_DILATION * p.in_channels, inside);
+                const auto input = load<V>(line + c * COL_DILATION * IN_CHANNELS, inside);
                 EACH(i, ROW_TILE) EACH(j, COL_TILE) {
                     const int u = Rows::tap(i, r), v = Cols::tap(j, c);
                     if (u >= 0 && v >= 0) visit(i, j, u * COL_TAPS + v, input);
@@ -125,14 +125,14 @@ DEVICE void convolve(const TYPE_A* x, const TYPE_B* w, const float* bias,
                      const TYPE_RESIDUAL* residual, TYPE_C* y, const Depthwise& p) {
     constexpr int PITCH = FILTER_SIZE | 1;  // odd, to avoid bank conflicts
     const int first = blockIdx.x * blockDim.x * OWN, mine = threadIdx.x * OWN, out = first + mine;
-    const int filters = min((int)blockDim.x * OWN, p.out_channels - first) / OUTS * GROUP_FILTERS;
+    const int filters = min((int)blockDim.x * OWN, OUT_CHANNELS - first) / OUTS * GROUP_FILTERS;
     float* staged = (float*)shared_memory();
     for (int i = thread(); i < filters * FILTER_SIZE; i += threads()) {
         staged[i / FILTER_SIZE * PITCH + i % FILTER_SIZE] =
             load<1>(w + (first / OUTS * GROUP_FILTERS * FILTER_SIZE + i))[0];
     }
     __syncthreads();
-    if (out >= p.out_channels) return;
+    if (out >= OUT_CHANNELS) return;
 
     float taps[TAPS][V];
     const auto take_taps = [&](int term, int plane_tap) {
@@ -185,7 +185,7 @@ DEVICE float plain_sum(const TYPE_A* x, const TYPE_B* grad, int tap, const Depth
             const bool inside = within(row, p.rows.in_size) && within(col, p.cols.in_size);
             if (!tile.has(i, j)) continue;
             sum += load<1>(grad + tile.offset(i, j))[0] *
-                   load<1>(x + pixel * p.in_channels, inside)[0];
+                   load<1>(x + pixel * IN_CHANNELS, inside)[0];
         }
         if (sum != sum) break;
     }
@@ -197,7 +197,7 @@ DEVICE float plain_sum(const TYPE_A* x, const TYPE_B* grad, int tap, const Depth
 DEVICE void correlate(const TYPE_A* x, const TYPE_B* grad, float* parts, const Depthwise& p) {
     const int plane_tap = blockIdx.x % PLANE_TAPS;
     const int first = blockIdx.x / PLANE_TAPS * blockDim.x * V, plane = first + threadIdx.x * V;
-    const int planes = p.out_channels * INS, out = plane / INS;
+    const int planes = OUT_CHANNELS * INS, out = plane / INS;
     float sums[TAPS][V] = {}, total = 0;
     x += out / OUTS * INS + plane % INS;
     if (plane < planes) EACH_TILE(number) {

@@ -13,11 +13,7 @@ constexpr int PLANES = SPLIT ? 2 : 1;
 constexpr int PRODUCTS = STEPS * STAGE_TAPS;
 using Fragments = float[STAGE_TAPS == 1 ? 16 : 8 * STAGE_TAPS];
 
-// With x = high + low, a * b is a.high * b.high, one TF32 product, plus a.low * b.high +
-// a.high * b.low. Those two are 2^-11 of it, so bfloat16 is enough, and one word holds both.
 DEVICE float high_part(float x) { return ENGINE == PLAIN ? x : round_to_tf32(x); }
-DEVICE float a_correction(float x, float high) { return round_pair<Bf16>(x - high, high); }
-DEVICE float b_correction(float x, float high) { return round_pair<Bf16>(high, x - high); }
 
 // Stores values of b in shared memory, in the form that the products read.
 template <int WIDTH, int V>
@@ -45,8 +41,7 @@ DEVICE constexpr int spare_registers(int warps, int blocks, int staging) {
     return (given + (given - staging) / groups) / 8 * 8;
 }
 
-// Only wgmma takes a DEPTH other than 32. With SIDE_BY_SIDE each step is a group of its own, whose
-// 8 columns no other step adds to. With BOX_CHANNELS, b is N-major, in TMA boxes of that width.
+// Only wgmma takes a DEPTH other than 32. With BOX_CHANNELS, b is N-major, in TMA boxes that wide.
 template <int WIDTH, int BOX_CHANNELS = 0>
 struct Engine {
     // Tensor cores round their sums toward zero, so float32 work adds each stage up outside them.
@@ -90,7 +85,7 @@ struct Engine {
     }
 
     DEVICE void add_up() {
-        if constexpr (BY_STAGE) EACH(i, WIDTH / 2) sums[i] += stage_sums[i];
+        if (BY_STAGE) EACH(i, WIDTH / 2) sums[i] += stage_sums[i];
     }
 
     DEVICE void on_warpgroup(float (&d)[WIDTH / 2], const char* b) {
@@ -107,13 +102,9 @@ struct Engine {
             group_begin();  // products of different shapes are not ordered by themselves
         }
         EACH(s, PRODUCTS) {
-            if constexpr (SIDE_BY_SIDE) {
-                group_multiply<8, float>((float(&)[4])d[4 * s], high + 4 * s, b + s * 1024, 0, 1);
-            } else {
-                constexpr int ROW = BOX_CHANNELS ? 2 * BOX_CHANNELS : B_ROW_BYTES;
-                constexpr int BOX = 2 * BOX_CHANNELS * DEPTH;
-                group_multiply<WIDTH, TYPE_PRODUCT, ROW, BOX>(d, high + 4 * s, tile(s), s % STEPS, 1);
-            }
+            constexpr int ROW = BOX_CHANNELS ? 2 * BOX_CHANNELS : B_ROW_BYTES;
+            constexpr int BOX = 2 * BOX_CHANNELS * DEPTH;
+            group_multiply<WIDTH, TYPE_PRODUCT, ROW, BOX>(d, high + 4 * s, tile(s), s % STEPS, 1);
         }
         group_commit();
     }

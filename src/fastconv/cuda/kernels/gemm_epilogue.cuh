@@ -103,13 +103,7 @@ struct Epilogue {
     }
 };
 
-// Where the weights are packed, their columns can be put in such an order that a lane's sums are
-// runs of RUN neighbouring columns. Those go straight from its registers to memory.
-template <int RUN>
-DEVICE int column_of_sum(int n) {
-    return n / (4 * RUN) * 4 * RUN + n % 8 / 2 * RUN + n % (4 * RUN) / 8 * 2 + n % 2;
-}
-
+// For packed weights, whose columns are in the order of `column_of_sum`.
 template <int WIDTH, int RUN>
 struct DirectEpilogue {
     static constexpr int RUNS = WIDTH / 4 / RUN;
@@ -117,28 +111,13 @@ struct DirectEpilogue {
     static constexpr int MOST = (WIDTH > 128 ? 32 : 64) / (RUN * sizeof(TYPE_RESIDUAL));
     static constexpr int BATCH = RUNS < MOST ? RUNS : MOST;
 
-    static DEVICE void mend_nans(const Problem& p, const Operands& o, const Tile& tile,
-                                 float (&sums)[WIDTH / 2]) {
-        float totals[4] = {};
-        EACH(i, WIDTH / 2) totals[i % 4] += sums[i];
-        const float total = totals[0] + totals[1] + totals[2] + totals[3];
-        if (total == total) return;
-        float spilled[WIDTH / 2];
-        EACH(i, WIDTH / 2) spilled[i] = sums[i];
-        const int first_row = tile.row + threadIdx.x / 32 * 16;
-        ROLLED for (int i = 0; i < WIDTH / 2; i++) {
-            const int m = first_row + own_row(i / 2 % 2);
-            const int n = tile.column + column_of_sum<RUN>(i / 4 * 8 + lane() % 4 * 2 + i % 2);
-            if (spilled[i] != spilled[i] && m < p.phase().m.count && n < p.columns) {
-                spilled[i] = plain_sum(p, o, tile, m, n);
-            }
-        }
-        EACH(i, WIDTH / 2) sums[i] = spilled[i];
-    }
-
     static DEVICE void write(const Problem& p, const Operands& o, const Tile& tile,
                              float (&sums)[WIDTH / 2]) {
-        if constexpr (SPLIT) mend_nans(p, o, tile, sums);
+        if constexpr (SPLIT) mend_nans(sums, [&](int i) {
+            const int m = tile.row + threadIdx.x / 32 * 16 + own_row(i / 2 % 2);
+            const int n = tile.column + column_of_sum<RUN>(i / 4 * 8 + lane() % 4 * 2 + i % 2);
+            return m < p.phase().m.count && n < p.columns ? plain_sum(p, o, tile, m, n) : 0;
+        });
         const int n = tile.column + lane() % 4 * RUN, first_row = tile.row + warp() * 16;
         int starts[2], columns_left[2];
         EACH(r, 2) {
@@ -158,7 +137,6 @@ struct DirectEpilogue {
             }
             return;
         }
-        const float least = p.activation.code == RELU ? 0 : -infinity();
         UNROLL for (int first = 0; first < RUNS; first += BATCH) {
             Loaded<RUN, TYPE_RESIDUAL> extra[BATCH][2];
             EACH(i, BATCH) EACH(r, 2) {
@@ -172,10 +150,8 @@ struct DirectEpilogue {
                 const auto bias = load<RUN>(o.bias + tile.bias + n + column, biased);
                 EACH(r, 2) {
                     auto run = run_of(column, r);
-                    EACH(v, RUN) {
-                        const float sum = run[v] + (extra[i][r][v] + bias[v]);
-                        run[v] = ACTIVATIONS ? p.activation(sum) : max_or_nan(sum, least);
-                    }
+                    EACH(v, RUN) run[v] += extra[i][r][v] + bias[v];
+                    EACH(v, RUN) run[v] = activated(p.activation, run[v]);
                     if (column < columns_left[r]) store(o.c + starts[r] + column, run);
                 }
             }

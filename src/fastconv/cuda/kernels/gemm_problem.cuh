@@ -6,10 +6,9 @@
 // channel). Each digit has its own strides, so `a` is read in place from an image. A VOLUME has a
 // fifth, the plane, above the row.
 #pragma once
-#include "images.cuh"
+#include "fragments.cuh"
 
 // Compile-time choices, which ../planning/gemm.py explains.
-enum { PLAIN, WARP, WARPGROUP };                         // ENGINE
 enum { A_SCALARS, A_FOUR_K, A_TWO_M };                   // A_LOADS
 enum { B_ALONG_K, B_FOUR_K, B_ALONG_N };                 // B_LOADS
 enum { C_ALONG_N, C_FOUR_N, C_ALONG_M };                 // C_STORES
@@ -99,20 +98,8 @@ struct Problem {
     }
 };
 
-DEVICE int lane() { return threadIdx.x % 32; }
-// Tells the compiler that a warp's lanes agree, and stops it from working the value out again.
-DEVICE int uniform(int value) { return __shfl_sync(ALL_LANES, value, 0); }
-DEVICE int warp() { return uniform(threadIdx.x / 32); }
-
 // A warp owns 16 rows of a tile, and each lane two of those, in the tensor cores' order. Any
 // order will do as long as the results follow it, so A_TWO_M makes the two neighbours.
 DEVICE int own_row(int which) {
     return A_LOADS == A_TWO_M ? lane() / 4 * 2 + which : lane() / 4 + 8 * which;
-}
-
-// The byte where 16-byte chunk `chunk` of a row lies in shared memory, in the swizzle that the
-// tensor cores and TMA use for rows of BYTES.
-template <int BYTES = 128>
-DEVICE int swizzled(unsigned row, unsigned chunk) {
-    return row * BYTES + (chunk ^ row / (128 / BYTES) % (BYTES / 16)) * 16;
 }

@@ -202,6 +202,20 @@ DEVICE void load_and_prefetch(float* v, const float* address) {
     }
 }
 
+// Starts to copy 4 or 16 bytes to shared memory, or zeros unless `wanted`.
+template <int BYTES>
+DEVICE void start_copy(void* target, const void* source, bool wanted) {
+#define COPY(cache) \
+    asm volatile("cp.async." cache ".shared.global [%0], [%1], %2, %3;" \
+                 : \
+                 : "r"(shared_address(target)), "l"(source), "n"(BYTES), "r"(wanted ? BYTES : 0) \
+                 : "memory")
+    if constexpr (BYTES == 16) COPY("cg");
+    else COPY("ca");
+}
+// Waits for those that this thread has started.
+DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // An mbarrier lives in shared memory. It opens once `count` threads have arrived and the bytes that
 // they told it to expect have landed, and then starts its next round.
 using Mbarrier = unsigned long long;

@@ -28,7 +28,10 @@ DEVICE Loaded<V, T> fetch(const T* address, long long stride, bool wanted) {
     if (V == 1 || stride) return load<V>(address, wanted);
     Loaded<V, T> pack;
     const auto value = load<1>(address, wanted)[0];
-    if constexpr (NARROW<T>) EACH(i, V / 2) pack.pairs[i] = round_pair<T>(value, value);
-    else EACH(v, V) pack[v] = value;
+    if constexpr (NARROW<T>) {
+        EACH(i, V / 2) pack.pairs[i] = round_pair<T>(value, value);
+    } else {
+        EACH(v, V) pack[v] = value;
+    }
     return pack;
 }

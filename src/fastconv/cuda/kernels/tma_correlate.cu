@@ -175,8 +175,7 @@ constexpr int CHUNKS = B_ROW_BYTES / 16, PER_CHUNK = 16 / sizeof(TYPE_PRODUCT);
 KERNEL(32 * CHUNKS) pack(const float* b, char* packed, PARAMETERS Packing p) {
     const int blocks = (p.packed_columns + 31) / 32, stage = blockIdx.x / blocks;
     const int column = blockIdx.x % blocks * 32 + threadIdx.x / (8 * CHUNKS) * 8 + threadIdx.x % 8;
-    constexpr int OWN_DEPTH = SIDE_BY_SIDE ? 8 : DEPTH;
-    const int chunk = threadIdx.x / 8 % CHUNKS, first = stage * OWN_DEPTH;
+    const int chunk = threadIdx.x / 8 % CHUNKS, first = stage * DEPTH;
     const Index& k = p.k[blockIdx.y];
     int group = column;
     int n = p.group_columns.peel(group);
@@ -184,7 +183,7 @@ KERNEL(32 * CHUNKS) pack(const float* b, char* packed, PARAMETERS Packing p) {
     await_earlier_kernels();
     if (first >= k.count || column >= p.packed_columns) return;
     b += k.at(first).other + group * p.b_group;
-    const int terms = min(OWN_DEPTH, p.channels - k.outer(first) * OWN_DEPTH);
+    const int terms = min(DEPTH, p.channels - k.outer(first) * DEPTH);
     Pack<PER_CHUNK> high, correction;
     EACH(v, PER_CHUNK) {
         const int place = PER_CHUNK * chunk + v;

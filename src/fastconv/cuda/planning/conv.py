@@ -7,6 +7,7 @@ from fastconv.cuda.planning import products, tma
 from fastconv.cuda.planning.copy import add_transpose
 from fastconv.cuda.planning.depthwise import has_small_groups, plan_depthwise
 from fastconv.cuda.planning.gemm import Arithmetic, add_product, choose_arithmetic
+from fastconv.cuda.planning.patches import choose_cut, plan_patches
 from fastconv.cuda.planning.products import BLoads, CStores, Digit, Index, Product
 from fastconv.cuda.planning.steps import NULL, Plan, Target, check_size
 from fastconv.cuda.planning.tma_correlate import plan_correlation
@@ -31,15 +32,16 @@ def plan_conv(spec: Pass, target: Target) -> Plan:
     check_size("w", *spec.weight_shape)
 
     arithmetic = choose_arithmetic(target, spec.algorithm, spec.precision)
-    by_tma = tma.suits(spec, target, arithmetic)
-    # Small groups would leave a tensor-core tile nearly empty, unless several can share it.
-    if has_small_groups(spec) and not (by_tma and tma.fits_side_by_side(spec, arithmetic)):
+    if cut := choose_cut(spec, target, arithmetic):
+        return plan_patches(spec, target, arithmetic, cut)
+    # Small groups would leave a tensor-core tile nearly empty.
+    if has_small_groups(spec):
         return plan_depthwise(spec, target)
     # So would an input gradient of very few channels.
     if isinstance(spec, ConvInputGradient) and folds(spec):
         return plan_folded(spec, target, arithmetic)
     # TMA feeds the tensor cores faster than threads do, where it can read the images.
-    if not by_tma:
+    if not tma.suits(spec, target, arithmetic):
         return plan_implicit(spec, target, arithmetic)
     if isinstance(spec, ConvWeightGradient):
         return plan_weight_gradient(spec, target, arithmetic)
@@ -69,12 +71,12 @@ def plan_folded(spec: ConvInputGradient, target: Target, arithmetic: Arithmetic)
     """A few images at a time, to bound the scratch, but enough that their fold fills the card."""
     plan = Plan()
     w = channels_last_weights(plan, spec)
-    runs = min(ceil_div(spec.batch, max(FOLD_BYTES // patch_bytes(spec), 1)), MOST_FOLDS)
+    runs = min(ceil_div(spec.batch, max(FOLD_BYTES // window_bytes(spec), 1)), MOST_FOLDS)
     images = ceil_div(spec.batch, runs)
-    scratch = plan.reserve(images * patch_bytes(spec))
+    scratch = plan.reserve(images * window_bytes(spec))
     for first in range(0, spec.batch, images):
         part = replace(spec, batch=min(images, spec.batch - first))
-        product = patches(part, target, first)
+        product = window_gradients(part, target, first)
         add_product(plan, target, arithmetic, product, (0, w, NULL, NULL, scratch))
         steps = product.phases[0][0].inner.other, product.c_column
         add_fold(plan, part, steps, first, (scratch, 2, 3, 4))
@@ -93,13 +95,13 @@ def channels_last_weights(plan: Plan, spec: Conv) -> int:
     return slot
 
 
-def patch_pitch(spec: Conv) -> int:
+def window_pitch(spec: Conv) -> int:
     return round_up(math.prod(spec.weight_shape[1:]), 4)
 
 
-def patch_bytes(spec: Conv) -> int:
+def window_bytes(spec: Conv) -> int:
     """For one image."""
-    return 4 * spec.rows.out * spec.cols.out * patch_pitch(spec)
+    return 4 * spec.rows.out * spec.cols.out * window_pitch(spec)
 
 
 def folds(spec: Conv) -> bool:
@@ -107,15 +109,15 @@ def folds(spec: Conv) -> bool:
 
     A few channels fill too little of a tile; with the taps beside them they fill it.
     """
-    nbytes = ceil_div(spec.batch, MOST_FOLDS) * patch_bytes(spec)
+    nbytes = ceil_div(spec.batch, MOST_FOLDS) * window_bytes(spec)
     dense = spec.groups == spec.rows.dilation == spec.cols.dilation == 1 and not spec.planes
     return dense and spec.channels <= 4 and spec.filters >= 32 and nbytes <= MAX_FOLD_BYTES
 
 
-def patches(spec: Conv, target: Target, first_image: int) -> Product:
+def window_gradients(spec: Conv, target: Target, first_image: int) -> Product:
     """The product that gives every window's gradient, for the images from `first_image` on."""
     grad = products.dense_strides(spec.output_shape, spec.channels_last)
-    columns, pitch = math.prod(spec.weight_shape[1:]), patch_pitch(spec)
+    columns, pitch = math.prod(spec.weight_shape[1:]), window_pitch(spec)
     count = spec.rows.out * spec.cols.out
     # Neighbouring samples of a signal want the same tap of neighbouring windows.
     by_tap = spec.rows.kernel == spec.cols.stride == 1

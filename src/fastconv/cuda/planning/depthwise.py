@@ -86,6 +86,8 @@ def plan_depthwise(
     taps = spec.taps
     size = spec.filters * channels * taps
     sides = (spec.filters, spec.channels) if backward else (spec.channels, spec.filters)
+    # As constants, these spare each of a window's loads the arithmetic for its address.
+    macros |= {"in_channels": sides[0], "out_channels": sides[1]}
     if channels == filters == 1:  # a block is a cache line wide
         wanted, sector = spec.groups // pack, 32 // target.itemsize(0) // pack
         lanes = even_lanes(wanted, min(4 * sector, 32), sector)
@@ -97,9 +99,8 @@ def plan_depthwise(
     slabs, jobs = ceil_div(wanted, lanes), ceil_div(tiles, THREADS // lanes)
     if isinstance(spec, ConvWeightGradient):  # a block sums one plane of the taps
         slabs *= planes.kernel
-    # Every block fetches the taps, or leaves a partial gradient, so each takes several jobs.
-    waves = 1 if isinstance(spec, ConvWeightGradient) else 8
-    rows = ceil_div(jobs, ceil_div(jobs, max(waves * resident * target.processors // slabs, 1)))
+    # Every block fetches the taps, or leaves a partial gradient, so there is one wave of them.
+    rows = ceil_div(jobs, ceil_div(jobs, max(resident * target.processors // slabs, 1)))
 
     plan = Plan("depthwise" if channels == 1 else "small groups")
     if isinstance(spec, ConvWeightGradient):
@@ -121,7 +122,7 @@ def plan_depthwise(
         shared_bytes=4 * staged,
         reads=reads,
         writes=(result,),
-        parameters=(axes, walk, tiles, sides, strides, activation),
+        parameters=(axes, walk, tiles, strides, activation),
     )
     if isinstance(spec, ConvWeightGradient):
         slots = result, NULL, 2 if spec.accumulate else NULL, 2

@@ -161,7 +161,6 @@ def gemm_program(
     tiles: list[Tile],
     types: dict[str, str],
     depth: int = DEPTH,
-    side_by_side: bool = False,
     **macros: int,
 ) -> Program:
     return program(
@@ -171,7 +170,6 @@ def gemm_program(
         split=arithmetic.split,
         type_product=C_TYPES[arithmetic.precision],
         steps=arithmetic.steps(depth),
-        side_by_side=side_by_side,
         a_loads=product.a_loads,
         c_stores=product.c_stores,
         padded=product.image is not None,

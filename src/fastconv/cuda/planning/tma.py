@@ -73,12 +73,6 @@ def suits(spec: Conv, target: Target, arithmetic: Arithmetic) -> bool:
     return stage_depth(filters, target.itemsize(0), spec.groups) is not None and one_launch
 
 
-def fits_side_by_side(spec: Conv, arithmetic: Arithmetic) -> bool:
-    """Whether a stage can take four groups, each being one product of 8 channels by 8 filters."""
-    eights = spec.channels == spec.filters == 8 * spec.groups and spec.groups % 4 == 0
-    return eights and not arithmetic.split and not isinstance(spec, ConvWeightGradient)
-
-
 def candidate_tiles(arithmetic: Arithmetic, columns: int) -> list[Tile]:
     """Splitting doubles the registers that sums take, so its tiles are shorter."""
     width = tile_width(columns)

@@ -29,7 +29,6 @@ from fastconv.cuda.planning.tma import (
     WEIGHT_CYCLES,
     box_channels,
     candidate_tiles,
-    fits_side_by_side,
     grid_map,
     has_three_close_taps,
     patch_size,
@@ -43,17 +42,6 @@ MOST_HALO = 32
 
 # The direct epilogue is unrolled, so it would take seconds to compile with a long activation.
 PIECEWISE = ("relu", "relu6", "leaky_relu", "hardsigmoid", "hardswish")
-
-
-def _side_by_side(product: Product) -> Product:
-    """Every four groups as one. Only the packing of the weights has to tell them apart."""
-    a, b, c = product.group_strides
-    return product._replace(
-        phases=[(m, k._replace(inner=k.inner._replace(size=DEPTH))) for m, k in product.phases],
-        columns=DEPTH,
-        groups=product.groups // 4,
-        group_strides=(4 * a, 4 * b, 4 * c),
-    )
 
 
 def correlation_tiles(arithmetic: Arithmetic, columns: int) -> list[Tile]:
@@ -196,20 +184,15 @@ def plan_correlation(
     if arithmetic.itemsize == 2 and depth % 16:  # which is the depth of one 16-bit product
         arithmetic = arithmetic._replace(precision="tf32")
     product = product._replace(phases=[_with_forward_taps(m, k, depth) for m, k in product.phases])
-    by_group = product
-    if together := fits_side_by_side(spec, arithmetic):
-        product, depth = _side_by_side(product), DEPTH
     taps = _stage_taps(spec, product, itemsize, depth)
     tiles = correlation_tiles(arithmetic, product.columns)
     if taps > 1 and arithmetic.split:  # which triples the registers that fragments take
         tiles = [tile._replace(warps=12) for tile in tiles]
     raw = taps == 1 and _reads_raw_weights(spec, arithmetic)
-    column_run = 0 if raw or together else _column_run(product, target, tiles)
+    column_run = 0 if raw else _column_run(product, target, tiles)
     types = target.types(a=0, residual=3, c=4)
     macros = {"raw_weights": raw, "column_run": column_run, "stage_taps": taps}
-    code = gemm_program(
-        "tma_correlate.cu", arithmetic, product, tiles, types, depth, together, **macros
-    )
+    code = gemm_program("tma_correlate.cu", arithmetic, product, tiles, types, depth, **macros)
     kernel = GemmKernel("tma gemm", code, arithmetic, tiles)
     run, _ = _shared_run(*product.phases[0], taps)
     channels = box_channels(depth, itemsize)
@@ -226,8 +209,9 @@ def plan_correlation(
     widths = group_columns, product.groups * group_columns
     packed, firsts = NULL, [0] * product.phases_per_launch
     if not raw:
-        sizes = widths[1] // by_group.groups, shape[1] // spec.groups
-        packed, firsts = _pack_weights(plan, kernel, by_group, *sizes)
+        packed, firsts = _pack_weights(
+            plan, kernel, product, group_columns, shape[1] // spec.groups
+        )
     tiling = choose_tiling(target, product, tiles, run * depth, cycles)
     offset = BARRIERS_BYTES if column_run else slots_offset(tiling.tile)
     b_bytes = taps * tiling.tile.width * column_bytes

@@ -85,9 +85,7 @@ def plan_weight_gradient(spec: ConvWeightGradient, target: Target, arithmetic: A
         tiles = list(dict.fromkeys(tile._replace(warps=12) for tile in tiles))
     types = dict.fromkeys(("type_a", "type_b"), C_TYPES[arithmetic.precision])
     macros = {"box_warps": a_channels // 16, "box_taps": taps}
-    code = gemm_program(
-        "tma_gradient.cu", arithmetic, product, tiles, types, depth, False, **macros
-    )
+    code = gemm_program("tma_gradient.cu", arithmetic, product, tiles, types, depth, **macros)
 
     def cycles(tile: Tile) -> float:
         return PIXEL_CYCLES * (tile.rows + tile.width) * (1.35 if arithmetic.split else 1)
