@@ -18,13 +18,11 @@ from fastconv.cpu.fft_tables import ROOTS_AT_ONCE, point_cost, roots, tables
 from fastconv.cpu.loops.fft import Passes, lanes
 from fastconv.runtime.backend import Kernel
 from fastconv.specs.counting import ceil_div, prime_factors, round_up, smooth_lengths
-from fastconv.specs.fft import Fft
+from fastconv.specs.fft import LONGEST_LINE, Fft
 
 _FLOAT64 = np.dtype(np.float64)
 
-# A strip of longer signals leaves the cache, so they are folded into a matrix.
-_LONGEST_LINE = 16384
-# From here on, folding may also pay for signals too few to fill a strip.
+# From here on, folding into a matrix may pay for signals too few to fill a strip.
 _SHORTEST_FOLDED = 192
 _PASS_COST = 5  # cycles to load and store each point of a strip
 _COPY_COST = 2  # cycles to gather or scatter one point of one signal
@@ -74,7 +72,7 @@ class _Planner:
 
     def _line_cost(self, length: int, signals: int) -> float:
         """For `signals` side by side. Lines that outgrow the cache cost more and more."""
-        crowding = max(length / _LONGEST_LINE, 1) ** 2
+        crowding = max(length / LONGEST_LINE, 1) ** 2
         cost = length * (point_cost(length) + _PASS_COST) * crowding
         return cost * round_up(signals, self._lanes) / self._lanes
 
@@ -104,7 +102,7 @@ class _Planner:
     def fits_a_line(self, reads: Signals, writes: Signals) -> bool:
         """Whether one pass over whole signals is quicker than folding each into a matrix."""
         length = _line_length(reads, writes)
-        if length < _SHORTEST_FOLDED or reads.length > _LONGEST_LINE:
+        if length < _SHORTEST_FOLDED or reads.length > LONGEST_LINE:
             return length < _SHORTEST_FOLDED
         signals = self._batch * self._blocks * reads.inner
         lanes = self._strips(length, reads.inner)[1] * self._lanes

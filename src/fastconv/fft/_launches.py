@@ -10,10 +10,9 @@ from fastconv.arrays.parts import as_reals, complex_type, part
 from fastconv.arrays.tensor import Tensor
 from fastconv.fft._request import Kind, Request
 from fastconv.runtime.builder import ProgramBuilder
-from fastconv.specs.fft import MAX_FFT_RANK, Fft
+from fastconv.specs.fft import LONGEST_LINE, MAX_FFT_RANK, Fft
 
 _NARROW = 6
-_LONGEST_JOINED = 16384  # the longest line of the CPU's kernels
 
 
 def cut(x: Tensor, shape: Shape) -> Tensor:
@@ -87,7 +86,7 @@ def _groups(builder: ProgramBuilder, kind: Kind, request: Request) -> list[Shape
     *rest, first = sorted(lengths, key=lambda a: (kind.real and a == request.axes[-1], a))
     groups: list[Shape] = [(first,)]
     for axis in reversed(rest):
-        in_place = axis + 1 == groups[-1][0] and lengths[axis] <= _LONGEST_JOINED
+        in_place = axis + 1 == groups[-1][0] and lengths[axis] <= LONGEST_LINE
         if len(groups[-1]) < MAX_FFT_RANK and (in_place or not builder.on_host):
             groups[-1] = axis, *groups[-1]
         else:

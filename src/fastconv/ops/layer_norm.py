@@ -8,7 +8,7 @@ from fastconv.arrays.tensor import Tensor
 from fastconv.ops.common import affine_gradients
 from fastconv.ops.group_norm import group_norm
 from fastconv.ops.pointwise import add, multiply
-from fastconv.runtime.builder import ProgramBuilder, Use
+from fastconv.runtime.builder import ProgramBuilder, Use, layer_result_type
 from fastconv.runtime.dispatch import Call, operation
 from fastconv.runtime.inputs import as_array, returning_borrowed
 from fastconv.runtime.strided import leading_order
@@ -142,10 +142,11 @@ def _long_rows(given: tuple[Any, ...], normalized: Shape, eps: float) -> Any:
     x, weight, bias = arrays
     _check_shapes(normalized, x, weight, bias)
     with returning_borrowed(given, arrays):
-        for term in (weight, bias):  # The statistics must be as exact as the result's type.
-            is_float = term is not None and term.dtype.char in "fd" and x.dtype.kind in "biuf"
-            if is_float and term.dtype.itemsize > (x.dtype.itemsize if x.dtype.kind == "f" else 4):
-                x = x.astype(term.dtype.char)
+        # The statistics must be as exact as the result's type.
+        floats = [t.dtype for t in (weight, bias) if t is not None and t.dtype.char in "fd"]
+        dtype = layer_result_type(x.dtype, *floats)
+        if x.dtype.kind in "biuf" and dtype != layer_result_type(x.dtype):
+            x = x.astype(dtype.char)
         y = group_norm(x.reshape(-1, 1, math.prod(normalized)), 1, eps=eps).reshape(x.shape)
         y = y if weight is None else multiply(y, weight)
         return y if bias is None else add(y, bias)

@@ -12,9 +12,12 @@ from fastconv.runtime.builder import FLOAT32, ProgramBuilder
 from fastconv.runtime.dispatch import operation
 from fastconv.runtime.strided import leading_order
 from fastconv.specs.arguments import as_choice, as_int
+from fastconv.specs.boundary import Boundary
 from fastconv.specs.elementwise import as_key, is_supported
+from fastconv.specs.runs import runs
 
 MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+_REPEATING = {"reflect": Boundary.MIRROR, "symmetric": Boundary.SYMM, "wrap": Boundary.WRAP}
 Pairs = tuple[tuple[Any, Any], ...]  # for each axis, before and after
 
 
@@ -30,19 +33,15 @@ def _margins(
     """Each run of the padding: its side, itself, and the run of the interior that it repeats."""
     before, after = widths
     size = padded.shape[axis] - before - after
-    period = {"wrap": size, "symmetric": 2 * size, "reflect": 2 * size - 2}.get(mode, 0)
-    for side, (index, end) in enumerate([(-before, 0), (size, size + after)]):
-        while index < end:
-            if size <= 1 or not period:
-                length, source = end - index, padded.narrow(axis, before + side * (size - 1), 1)
-            elif (phase := index % period) < size:
-                length = min(size - phase, end - index)
-                source = padded.narrow(axis, before + phase, length)
-            else:
-                length, top = min(period - phase, end - index), period - phase + (mode == "reflect")
-                source = padded.narrow(axis, before + top - length, length).flip(axis)
-            yield side, padded.narrow(axis, before + index, length), source
-            index += length
+    for side, (first, end) in enumerate([(-before, 0), (size, size + after)]):
+        margin = padded.narrow(axis, before + first, end - first)
+        if size > 1 and mode in _REPEATING:
+            for run in runs(size, _REPEATING[mode], first, end):
+                source = padded.narrow(axis, before + run.elements.start, run.length)
+                target = margin.narrow(axis, run.start, run.length)
+                yield side, target, source.flip(axis) if run.backwards else source
+        elif end > first:  # One element is broadcast.
+            yield side, margin, padded.narrow(axis, before + side * (size - 1), 1)
 
 
 @operation("pad")

@@ -38,6 +38,11 @@ PLANS_KEPT = 512
 kernels: Cache[Kernel] = Cache(PLANS_KEPT)
 
 
+def layer_result_type(*dtypes: np.dtype) -> np.dtype:
+    """The widest of the inputs' types, where bools and integers count as float32."""
+    return np.result_type(*(dtype if dtype.kind == "f" else FLOAT32 for dtype in dtypes))
+
+
 def kernel_for(backend: Backend, spec: Any) -> Kernel:
     kernel = kernels.get((backend, spec))
     if kernel is None:
@@ -93,8 +98,8 @@ class ProgramBuilder:
                     f"{tensor.name} must hold bools, integers or floats of at most 64 bits, "
                     f"got {dtype}"
                 )
-            types.append(dtype if dtype.kind == "f" else FLOAT32)
-        self.result_dtype = np.result_type(*types)
+            types.append(dtype)
+        self.result_dtype = layer_result_type(*types)
         self.dtype = np.promote_types(self.result_dtype, FLOAT32)
 
     def require_floats(self, *tensors: Tensor) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 MAX_FFT_RANK = 3
+# A strip of longer signals leaves a CPU's cache, so they are folded into a matrix.
+LONGEST_LINE = 16384
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
