@@ -24,8 +24,6 @@ def image_filter(dice, longest=None, widest=7):
         shape = [min(side, (widest, 30, 7)[ndim - 1]) for side in options["weights"].shape]
         options |= {"origin": 0} if tuple(shape) != options["weights"].shape else {}
         options["weights"] = dice.array(*shape, others="fd")
-        if x.dtype.kind in "iu" and widest > 7:
-            x = x >> 8  # Float32 weights' rounding error would cover a large sum's fraction.
     if name.startswith("gaussian") and dice.chance(0.2):
         options["radius"] = dice.randint(0, widest)
         del options["truncate"]
@@ -39,7 +37,12 @@ def image_filter(dice, longest=None, widest=7):
             options["axes"] = (options["axes"],)
         if np.asarray(input).dtype.kind in "iu" and not np.iscomplexobj(options.get("weights")):
             return nd_filters.truncated(name, np.asarray(input), **options, **fixed)
-        return getattr(scipy.ndimage, name)(input, **options, **fixed)
+        function, cval = getattr(scipy.ndimage, name), options.get("cval")
+        if name.startswith("uniform") and isinstance(cval, float) and not np.isfinite(cval):
+            # SciPy's running sums would carry it past its windows.
+            reached = function(np.zeros(np.shape(input)), **options | {"cval": 1}) > 1e-9
+            return np.where(reached, cval, function(input, **options | {"cval": 0}))
+        return function(input, **options, **fixed)
 
     ours = partial(getattr(fc.ndimage, name), **fixed)
     can = Can.TRACE if x.dtype.kind == "f" else Can.REPEAT

@@ -232,9 +232,9 @@ def long_reduction(dice):
 
     def in_float64(x, **options):  # NumPy's own float32 sums drift.
         dtype = np.asarray(function(x, **options)).dtype
-        return np.asarray(
-            function(np.asarray(x).astype(np.result_type(x, float)), **options), dtype
-        )
+        x = np.asarray(x)
+        wide = x.astype(np.result_type(x, float)) if x.dtype.kind in "biufc" else x
+        return np.asarray(function(wide, **options), dtype)
 
     call = traced(dice, name, function, {"x": x} | arguments, Can.DIFFERENTIATE)
     return call._replace(reference=in_float64)

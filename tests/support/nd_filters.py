@@ -72,7 +72,8 @@ def _cutting(function):
         bound = inspect.signature(function).bind(input, *arguments, **options).arguments
         output = _filters._ni_support._get_output(bound.pop("output", None), input)
         exact = function(**bound | {"input": np.asarray(input, float)})
-        near = abs(exact - exact.round()) < 1e-9
+        narrow = np.asarray(bound.get("weights", 0)).dtype == np.float32
+        near = abs(exact - exact.round()) < 1e-9 + narrow * 2**-23 * abs(exact)
         output[...] = np.where(near, exact.round(), exact).astype(np.int64)
         return output
 
