@@ -134,6 +134,15 @@ def test_only_sums_that_leave_the_card_idle_are_split():
     assert "splits" not in planning.plan(conv(ConvForward, 64, 64, 3, batch=512), H100).name
 
 
+def test_patches_leave_an_input_gradient_whose_padding_outgrows_32_bits():
+    def name(width):
+        window = {"rows": axis(7, 7, padding=0), "cols": axis(width, 3)}
+        return planning.plan(conv(ConvInputGradient, 1, 8, 1, batch=1, **window), H100).name
+
+    assert "patches" in name(1000)
+    assert "patches" not in name(45_000_000)
+
+
 def test_misaligned_operands_get_no_wide_accesses():
     (step, *_) = steps(conv(ConvForward, 64, 64, 3), H100._replace(aligned=False))
     assert [dict(step.program.macros)[key] for key in ("A_LOADS", "B_LOADS", "C_STORES")] == [0] * 3

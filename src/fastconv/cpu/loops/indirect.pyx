@@ -15,7 +15,8 @@ from fastconv.cpu.loops.layer cimport (
 from fastconv.cpu.loops.micro cimport fc_gemm, fc_patch, fc_prefetch_queue
 from fastconv.cpu.loops.offsets cimport bf16_of, list_pixels, list_taps, prefetch_source, route
 from fastconv.cpu.loops.pairs cimport (
-    FC_SPARE_ROWS, Lines, depth_for, round_lines, round_patch, rounded_pitch, table_of,
+    CROWDED_PITCH, FC_SPARE_ROWS, Lines, depth_for, round_lines, round_patch, rounded_pitch,
+    table_of,
 )
 from fastconv.cpu.loops.runtime cimport ceil_div
 from fastconv.cpu.loops.staging cimport (
@@ -354,11 +355,15 @@ cdef class IndirectCorrelator(Correlator):
         if not job.target.channels_last:
             job.scratch.target = self.reserve(blocks.target_pixels(problem) * blocks.outputs * item)
         if blocks.bf16:  # `spectra` holds the rounded source
-            spare = FC_SPARE_ROWS * problem.cols.samples(min(2, blocks.cols))
             side = problem.cols.sweeps[0].taps if blocks.merge_inputs else 1
-            job.scratch.spectra = self.reserve(
-                (blocks.source_pixels(problem) + spare) * (side * depth * item + 64)
-            )
+            if blocks.merge_inputs:
+                pixels = blocks.images * problem.rows.samples(blocks.rows) * blocks.cols
+                spacing, pitch = 1, depth_for(bf16_of(job), side * blocks.inputs) * item
+            else:  # a shorter last block of inputs may be the one whose pixels are padded
+                pixels = blocks.source_pixels(problem)
+                spacing = problem.cols.samples(min(2, blocks.cols))
+                pitch = depth * item + (64 if depth * item >= CROWDED_PITCH else 0)
+            job.scratch.spectra = self.reserve((pixels + FC_SPARE_ROWS * spacing) * pitch)
             whole, rest = divmod(job.inputs, blocks.inputs)
             job.packed_panel = problem.taps // side * (
                 whole * row_bytes(job, side, blocks.inputs) + (rest and row_bytes(job, 1, rest))

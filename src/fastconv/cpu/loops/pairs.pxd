@@ -26,6 +26,10 @@ cdef extern from "bf16/bf16.h" nogil:
         void (*multiply)(const fc_gemm *, int64_t) noexcept nogil
 
 
+cdef enum:
+    CROWDED_PITCH = 256  # pixels that are a multiple of this apart share a few of the cache's sets
+
+
 cdef struct Lines:  # float32 rows of a, or columns of b
     const char *data
     int64_t count, stride, terms, term_stride
@@ -46,9 +50,9 @@ cdef inline int64_t depth_for(const fc_bf16_table *bf16, int64_t terms) noexcept
 
 
 cdef inline int64_t rounded_pitch(const fc_bf16_table *bf16, int64_t channels) noexcept nogil:
-    """From one rounded pixel to the next. Long ones would crowd into a few of the cache's sets."""
+    """From one rounded pixel to the next."""
     cdef int64_t nbytes = depth_for(bf16, channels) * FC_PAIR_BYTES
-    return nbytes if nbytes % 256 else nbytes + 64
+    return nbytes if nbytes % CROWDED_PITCH else nbytes + 64
 
 
 cdef inline void round_lines(

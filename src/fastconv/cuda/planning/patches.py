@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 from fastconv.cuda.planning import products
 from fastconv.cuda.planning.gemm import LONGEST_SPAN, Arithmetic, Engine, add_splits, tile_width
-from fastconv.cuda.planning.steps import MAX_GRID_ROWS, NULL, Plan, Target, divisor, program
+from fastconv.cuda.planning.steps import (
+    MAX_ELEMENTS,
+    MAX_GRID_ROWS,
+    NULL,
+    Plan,
+    Target,
+    divisor,
+    program,
+)
 from fastconv.specs.conv import Conv, ConvForward, ConvInputGradient, ConvWeightGradient
 from fastconv.specs.counting import ceil_div, round_up
 from fastconv.specs.window import Axis
@@ -82,7 +90,9 @@ def _suits(spec: Conv, target: Target, arithmetic: Arithmetic) -> bool:
         if axis.dilation > 1 or axis.stride > most_stride or not 1 < axis.kernel <= MOST_TAPS:
             return False
     window = Window.of(spec)
-    if window.terms > MOST_TERMS:
+    # An input gradient pads its source by most of a window, and offsets have 32 bits.
+    padded = spec.batch * window.rows.padded * window.cols.padded * spec.groups * window.channels
+    if window.terms > MOST_TERMS or padded > MAX_ELEMENTS:
         return False
     if window.is_stem:
         return spec.groups == 1 and window.filters >= 8
@@ -121,7 +131,7 @@ def _gradient_cut(spec: Conv, target: Target) -> Cut | None:
 
 
 def choose_cut(spec: Conv, target: Target, arithmetic: Arithmetic) -> Cut | None:
-    """None leaves the layer to other kernels. Batch and image size play no part."""
+    """None leaves the layer to other kernels. Short of 2^31 elements, sizes play no part."""
     if not _suits(spec, target, arithmetic):
         return None
     gradient = isinstance(spec, ConvWeightGradient)
