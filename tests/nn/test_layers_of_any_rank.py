@@ -1,5 +1,6 @@
 """Norms, pools, resizing, losses and dropout: their edge cases, their layers, and PyTorch's."""
 
+import inspect
 import pickle
 
 import numpy as np
@@ -47,6 +48,8 @@ def last(x):
 @pytest.mark.parametrize(("name", "options", "shape"), LAYERS)
 def test_layers_train_as_pytorchs(device, name, options, shape):
     torch = pytest.importorskip("torch")
+    if "bias" in options and "bias" not in inspect.signature(getattr(torch.nn, name)).parameters:
+        pytest.skip("needs a later PyTorch")
     theirs, ours = getattr(torch.nn, name)(**options), getattr(nn, name)(**options)
     for key, array in ours.state_dict().items():
         assert_same(array, theirs.state_dict()[key].numpy())

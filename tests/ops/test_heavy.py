@@ -103,6 +103,10 @@ def test_an_input_of_over_2_to_the_31_elements(device, last):
     x[..., -8:, -8:] = corner = integers(1, 64, 8, 8)
     assert x.size > 2**31
     x, on = fc.asarray(x, device=device), On(device)
+    if device.startswith("cuda"):  # whose layers have 32-bit offsets
+        with pytest.raises(ValueError, match="split the batch"):
+            on.conv2d(x, integers(1, 64, 1, 1))
+        return
     for w, options in (
         (integers(2, 64, 3, 3), {"stride": 4}),
         (integers(1, 64, 1, 1), {}),

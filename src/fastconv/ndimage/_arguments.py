@@ -18,7 +18,7 @@ MODES = {
 
 
 def is_several(value: object) -> bool:
-    return not isinstance(value, str) and bool(np.iterable(value))
+    return not isinstance(value, str | bytes) and bool(np.iterable(value))
 
 
 def per_axis(name: str, value: Any, count: int) -> list[Any]:
