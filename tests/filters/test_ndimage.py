@@ -325,6 +325,7 @@ def test_a_replay_reads_new_pixels_and_weights(device, rng):
         ("gaussian_filter", {"sigma": (1, 2, 3)}, RuntimeError, "sigma"),
         ("gaussian_filter", {"sigma": 1, "order": -1}, ValueError, "order"),
         ("gaussian_filter", {"sigma": 1, "order": 2**64}, ValueError, "order"),
+        ("gaussian_filter", {"sigma": 1, "order": b"xx"}, TypeError, "order"),
         ("gaussian_filter", {"sigma": 1, "radius": 1.5}, ValueError, "radius"),
         ("gaussian_filter", {"sigma": 1, "axes": (0, 0)}, ValueError, "axes"),
         ("gaussian_filter", {"sigma": 1, "order": 1, "nan_policy": "omit"}, ValueError, "nan_"),

@@ -207,3 +207,10 @@ def test_export_says_what_it_cannot_write():
         with pytest.raises(ValueError, match="dynamic_batch=False"):
             exported(function, X)
         assert_close(run(exported(function, X, dynamic_batch=False), {"input": X})[0], function(X))
+
+
+def test_an_exported_tanh_of_float64_runs_on_a_gpu(gpu):
+    x, file = X.astype(np.float64), io.BytesIO()
+    fc.onnx.export(lambda x: np.tanh(x), x, file)
+    (y,) = fc.onnx.InferenceSession(file.getvalue(), device=gpu).run(None, {"input": x})
+    assert_close(y, np.tanh(x))

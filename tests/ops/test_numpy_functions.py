@@ -366,3 +366,8 @@ def test_narrow_elements_at_odd_addresses(gpu):
 def test_take_and_its_adjoint(gpu):
     for dtype in ("float32", "int8", "complex64"):
         numpy_cases.check_take(gpu, np.dtype(dtype))
+
+
+def test_a_fill_that_the_type_cannot_hold_is_refused_as_in_numpy(gpu):
+    with pytest.raises(OverflowError, match="int32"):
+        np.full_like(fc.asarray(np.ones(3, np.int32), device=gpu), 10**15)

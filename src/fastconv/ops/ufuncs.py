@@ -301,7 +301,7 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None) -> Any:
     wanted = np.dtype(a.dtype if dtype is None else dtype).newbyteorder("=")
     if not isinstance(fill_value, _SCALARS):
         raise TypeError("numpy.full_like takes a scalar here; use numpy.broadcast_to for an array")
-    value = as_key(np.array(fill_value).astype(wanted).real.item())
+    value = as_key(np.full((), fill_value, wanted).real.item())
     return _operation("full_like").call(
         (a, None), ("full_like", (None, (value, wanted.name)), wanted)
     )

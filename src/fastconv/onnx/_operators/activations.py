@@ -27,6 +27,8 @@ def _activated(x: Any, /, *, _activation: Activation, _rank: int = 0) -> Any:
         if _activation.name != "relu":
             raise ValueError("it takes only floats")
         return np.maximum(x, 0)
+    if _activation.name == "tanh" and x.dtype == np.float64:  # which a GPU's layers refuse
+        return with_rank(np.tanh(x), _rank)
     return with_rank(activate(x, _activation), _rank)
 
 
