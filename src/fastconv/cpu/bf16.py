@@ -12,7 +12,7 @@ from fastconv.specs.counting import ceil_div
 from fastconv.specs.matmul import Matmul
 
 _MODULE = "fastconv.cpu.loops.bf16"
-# From its caches, a core to itself reaches 5 to 7. One that a hyperthread shares reaches about 1.
+# From its caches, a core to itself reaches 5 to 7. One that a hyperthread shares reaches about 2.
 AMX_RATE = 4
 MARGIN = 0.9  # by which bf16 has to win, since it costs accuracy
 
