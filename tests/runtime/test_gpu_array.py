@@ -243,3 +243,10 @@ def test_a_pytorch_tensor_busy_on_another_stream():
         x.fill_(np.nan)
         del x
     assert (y.numpy() == 200 * 72).all()
+
+
+def test_python_integers_do_not_wrap_into_a_narrow_type(device):
+    with pytest.raises(ValueError, match="integers that int8 cannot"):
+        fc.asarray([1, 300], device=device, dtype="int8")
+    wrapped = fc.asarray(np.array([1, 300]), device=device, dtype="int8")
+    assert fc.asarray(wrapped, device="cpu").tolist() == [1, 44]

@@ -59,7 +59,8 @@ def asarray(x: Any, *, device: str | None = None, dtype: DTypeLike | None = None
     device : str, optional
         One of `devices()`. By default `x` stays where it is.
     dtype : dtype, optional
-        By default `x` keeps its type. Conversions are made on the host.
+        By default `x` keeps its type. Conversions are made on the host. Python integers that it
+        cannot hold are a ValueError.
 
     Returns
     -------
@@ -87,6 +88,10 @@ def asarray(x: Any, *, device: str | None = None, dtype: DTypeLike | None = None
         return cast(Any, array).astype(wanted)
     channels_last = layout_of(array).channels_last
     values = (array.numpy() if isinstance(array, Array) else array).astype(wanted, copy=False)
+    # An array wraps, as in NumPy, but Python's own integers have no width to wrap at.
+    integers = {array.dtype.kind, wanted.kind} <= {"i", "u"}
+    if integers and isinstance(x, int | list | tuple) and not np.array_equal(values, array):
+        raise ValueError(f"x holds integers that {wanted} cannot")
     return values if target == "cpu" else upload(values, target, channels_last)
 
 
