@@ -210,6 +210,8 @@ def test_export_says_what_it_cannot_write():
 
 
 def test_an_exported_tanh_of_float64_runs_on_a_gpu(gpu):
+    if gpu.startswith("metal"):
+        pytest.skip("Metal has no float64")
     x, file = X.astype(np.float64), io.BytesIO()
     fc.onnx.export(lambda x: np.tanh(x), x, file)
     (y,) = fc.onnx.InferenceSession(file.getvalue(), device=gpu).run(None, {"input": x})
