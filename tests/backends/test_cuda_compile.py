@@ -39,12 +39,12 @@ def layer_specs(card):
     yield conv(ConvForward, 3, 16, 3, channels_last=False, activation=GELU)
     yield conv(ConvInputGradient, 3, 32, 3, 2, precision="fp16", weights_channels_last=False)
     yield conv(ConvWeightGradient, 16, 32, 3, precision="tf32")
-    yield conv(ConvForward, 3, 32, 3)
-    if card is not T4:  # which has no 16-bit products
+    if card is not T4:  # which has no 16-bit products, and no patches
+        yield conv(ConvForward, 3, 32, 3)
+        yield conv(ConvWeightGradient, 3, 8, 3)
         yield narrowed(conv(ConvForward, 16, 16, 3, precision="fp16"), card, "fp16")
         yield narrowed(conv(ConvWeightGradient, 32, 32, 3, precision="bf16"), card, "fp16")
     yield conv(ConvWeightGradient, 8, 8, 3, algorithm="direct")
-    yield conv(ConvWeightGradient, 3, 8, 3)
     yield conv(ConvWeightGradient, 3, 12, 3)
     strides = {"a_strides": (1, 50), "b_strides": (1, 7)}
     modes = {"algorithm": "auto", "precision": "float32"}
